@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.25)
+project(stretto VERSION 0.1.0 LANGUAGES CXX)
+
+option(STRETTO_TESTS "Build the tests" ON)
+option(STRETTO_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+# From the bottom up: a layer links only to those before it.
+foreach(layer IN ITEMS src/base src/text src/checkpoint src/image src/backend src/cache src/models src/decode
+                       src/engine src/bench apps/server apps/cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${layer}/CMakeLists.txt)
+    add_subdirectory(${layer})
+  endif()
+endforeach()
+
+if(STRETTO_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,20 @@
+# stretto_layer(<name> SOURCES ... [LINKS ...] [PRIVATE_LINKS ...]) makes the static library stretto_<name>.
+function(stretto_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS;PRIVATE_LINKS")
+  add_library(stretto_${name} STATIC ${arg_SOURCES})
+  target_include_directories(stretto_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(stretto_${name} PUBLIC ${arg_LINKS} PRIVATE ${arg_PRIVATE_LINKS})
+endfunction()
+
+# stretto_test(<name> SOURCES ... LINKS ...) makes the GoogleTest program <name>_test, run from the source folder.
+function(stretto_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS")
+  add_executable(${name}_test ${arg_SOURCES})
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_options(${name}_test PRIVATE -O1)
+  target_link_libraries(${name}_test PRIVATE ${arg_LINKS} GTest::gtest_main)
+  # conda-forge's GoogleTest needs the newer libstdc++ that lies beside it.
+  target_link_directories(${name}_test PRIVATE $<TARGET_FILE_DIR:GTest::gtest>)
+  set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ${name} COMMAND ${name}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()

@@ -1,0 +1,89 @@
+// The op interface. Every model is written once against it.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "backend/attention.h"
+#include "backend/delta_net.h"
+#include "backend/ops.h"
+#include "backend/rows.h"
+#include "backend/scoring.h"
+
+namespace stretto {
+
+// Device memory, aligned to 256 bytes and freed with its owner, which must not outlive the back end.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// One device. Ops run in the order of their calls, but may run as late as `finish`; host memory passed to a call is
+// free again when it returns. One thread at a time may use a back end.
+//
+// Row invariance: the bits of a row's result never depend on the other rows, their number or the thread count.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string description() const = 0;  // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
+  virtual Element operand() const = 0;          // The type that products read.
+
+  // Memory. Running out of it throws an Error. Apart from `stage`, these take effect at once, and are not called
+  // between an op and its `finish`.
+
+  virtual size_t available_bytes() const = 0;
+  virtual Buffer allocate(size_t bytes) = 0;  // Not initialized.
+  virtual void upload(std::span<const std::byte> host, std::byte* device) = 0;
+  virtual void download(const std::byte* device, std::span<std::byte> host) = 0;
+  virtual void copy(const std::byte* from, std::byte* to, size_t bytes) = 0;
+  virtual void zero(std::byte* device, size_t bytes) = 0;
+  virtual std::unique_ptr<Matrix> load(const MatrixSource& source) = 0;
+  virtual std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) = 0;
+
+  virtual size_t page_layer_bytes(const AttentionShape& shape) const = 0;      // A multiple of 256.
+  virtual size_t delta_net_layer_bytes(const DeltaNetShape& shape) const = 0;  // A multiple of 256.
+
+  // A copy of a pass's small inputs on the device, valid until `finish`.
+  virtual const std::byte* stage_bytes(std::span<const std::byte> host) = 0;
+  template <class T>
+  DeviceSpan<const T> stage(std::span<const T> host) {
+    return {reinterpret_cast<const T*>(stage_bytes(std::as_bytes(host))), static_cast<int>(host.size())};
+  }
+
+  // Ops. Each does nothing when given no rows.
+
+  // out = scale * table[token], F32. A token may be a picked_token; kNoToken leaves its row alone.
+  virtual void embed(const Matrix& table, DeviceSpan<const Token> tokens, float scale, Rows out) = 0;
+
+  // out[i] = the out.width F32 values at from[i]; a null pointer leaves its row alone. `out` is any type.
+  virtual void gather(DeviceSpan<const float* const> from, Rows out) = 0;
+
+  // Writes x[i], F32, at to[i] + offset; a null pointer skips its row.
+  virtual void scatter(Rows x, DeviceSpan<float* const> to, int offset) = 0;
+
+  // out[i] = magnitude * (cos, sin) of the F32 product positions[i] * frequencies[j], for each j in turn.
+  virtual void rotary_angles(DeviceSpan<const int32_t> positions, Rows frequencies, float magnitude, Rows out) = 0;
+
+  virtual void norm(const Norm& op) = 0;
+  virtual void combine(const Combine& op) = 0;
+  virtual void gate(const Gate& op) = 0;
+  virtual void matmul(const Matmul& op) = 0;
+  virtual void experts(const Experts& op) = 0;
+  virtual const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
+                                              std::span<const KeyRow> rows) = 0;
+  virtual void attention(const Attention& op) = 0;
+  virtual void delta_net(const DeltaNet& op) = 0;
+  virtual void score(const Scoring& op) = 0;
+
+  // Waits for the ops so far and returns their scores, which stay valid until the next op.
+  virtual std::span<const Score> finish() = 0;
+
+  // Forgets the ops that have not run, after an exception left a pass half queued.
+  virtual void abandon() noexcept = 0;
+
+  // For benchmarks: how fast this device reads memory that is far larger than its caches, in bytes per second.
+  virtual double measure_read_bandwidth() = 0;
+};
+
+}  // namespace stretto
