@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace stretto {
+
+// The instruction sets that this build has and this processor runs, best first.
+std::vector<std::string> cpu_simd_targets();
+
+// 0 threads is one for each core that the process may use. An empty `simd_target` is the best one.
+std::unique_ptr<Backend> make_cpu_backend(int threads, std::string_view simd_target = {});
+
+}  // namespace stretto

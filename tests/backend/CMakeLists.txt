@@ -1,0 +1,4 @@
+if(TARGET stretto_backend)
+  file(GLOB sources CONFIGURE_DEPENDS *.cc)
+  stretto_test(backend SOURCES ${sources} LINKS stretto_backend)
+endif()
