@@ -29,7 +29,7 @@ class Backend {
   virtual std::string description() const = 0;  // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
   virtual Element operand() const = 0;          // The type that products read.
 
-  // Memory. Running out of it throws an Error. Apart from `stage`, these take effect at once, and are not called
+  // Memory. Running out of it throws an Error. These take effect at once, and only `allocate` and `stage` are called
   // between an op and its `finish`.
 
   virtual size_t available_bytes() const = 0;
