@@ -1,0 +1,7 @@
+find_package(CUDAToolkit REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu)
+stretto_layer(cuda SOURCES ${sources} LINKS stretto_base CUDA::cudart_static)
+
+# As on the host, a multiply and an add are fused only where the source says fmaf.
+target_compile_options(stretto_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")

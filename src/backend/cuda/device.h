@@ -1,0 +1,40 @@
+// The GPU, its errors and its memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <string>
+
+#include "backend/backend.h"
+
+namespace stretto::cuda {
+
+// The most shared memory that a block may ask for on every supported GPU.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+
+struct Device {
+  std::string name;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most for one block.
+  bool hopper = false;   // Whether to use sm_90a: wgmma, bulk copies and dependent launch.
+};
+
+// Throws an Error that names `action` unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+Buffer allocate_device(size_t bytes);
+Buffer allocate_pinned(size_t bytes);  // Host memory that kernels can reach at the same address.
+size_t free_device_bytes();
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace stretto::cuda

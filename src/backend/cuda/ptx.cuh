@@ -1,0 +1,115 @@
+// Instructions that every supported GPU has, or that do nothing where it lacks them.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/rows.h"
+
+namespace stretto::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+// Lets the next kernel start, up to its `await_inputs`, once every block of this one has said so or ended.
+__device__ __forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until all earlier kernels have ended and their writes are visible. What they wrote must not be read through
+// __ldg or a const __restrict__ pointer, whose loads may move above this.
+__device__ __forceinline__ void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// How a kernel with nothing to prefetch begins.
+__device__ __forceinline__ void begin_kernel() {
+  release_next_kernel();
+  await_inputs();
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts to copy 16 bytes to shared memory: the first `bytes` from `from`, and then zeros.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// sum[16, 8] += a[16, 16] . b[16, 8], with BF16 operands.
+__device__ __forceinline__ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// BF16 values travel as their bits, two to a word with the first in the low half.
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ uint16_t to_bf16(float value) { return static_cast<uint16_t>(pack_bf16(value, 0)); }
+__device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ __forceinline__ float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
+
+// Every lane gets the same bits.
+__device__ __forceinline__ float warp_sum(float value) {
+  for (int step = kWarpSize / 2; step > 0; step /= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  return value;
+}
+
+__device__ __forceinline__ float warp_max(float value) {
+  for (int step = kWarpSize / 2; step > 0; step /= 2) value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ T* row_of(const Rows& rows, int row) {
+  return reinterpret_cast<T*>(rows.data) + static_cast<int64_t>(row) * rows.stride;
+}
+
+// One value of either element type.
+__device__ __forceinline__ float load_element(const Rows& rows, int row, int column) {
+  return rows.element == Element::kF32 ? row_of<float>(rows, row)[column]
+                                       : low_bf16(row_of<uint16_t>(rows, row)[column]);
+}
+
+__device__ __forceinline__ void store_element(const Rows& rows, int row, int column, float value) {
+  if (rows.element == Element::kF32) {
+    row_of<float>(rows, row)[column] = value;
+  } else {
+    row_of<uint16_t>(rows, row)[column] = to_bf16(value);
+  }
+}
+
+}  // namespace stretto::cuda

@@ -1,0 +1,150 @@
+// The layout of a block of weights in each packing, and how its codes become BF16.
+//
+// A warp multiplies 16 rows. Lane l holds rows 2 * (l / 4) and the next as the upper and lower half of the tensor
+// cores' A operand, so that a gate meets its value, or an output its neighbour, in one thread.
+//
+// kBf16: the 128 rows in operand order, each 128 bytes, with the 128-byte swizzle that wgmma reads.
+// Others: each thread's 32 codes in the order it uses them, 16 bytes to a plane; then `scale_words` planes that hold
+// one word for each row.
+//
+// No code is converted. Its bits are put where BF16 reads them as a tiny multiple of its value, subnormals included,
+// and one fused multiply-add scales that up and rounds once.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/matrix.h"
+#include "backend/cuda/ptx.cuh"
+
+namespace stretto::cuda {
+
+inline constexpr int kTileThreads = kTileRows / 16 * kWarpSize;
+inline constexpr int kBlockSteps = kBlockColumns / 16;  // A tensor-core instruction takes 16 columns.
+inline constexpr int kRowBytes = kBlockColumns * 2;     // Of BF16.
+inline constexpr int kCodePlaneBytes = kTileThreads * 16;
+inline constexpr int kScalePlaneBytes = kTileRows * 4;
+
+// Group scales must make up for the tiny codes, by more than BF16 can hold. This much is left to the row's scale.
+inline constexpr int kDeferredExponent = 24;
+inline constexpr int kIntegerExponent = 133;  // The bits of an integer below 256 are that integer * 2^-133.
+inline constexpr int kE2m1Exponent = 126;
+
+constexpr int code_bits(Packing packing) {
+  if (packing == Packing::kBf16) return 16;
+  return packing == Packing::kFp8 || packing == Packing::kAffine8 ? 8 : 4;
+}
+
+constexpr int code_bytes(Packing packing) { return kTileRows * kBlockColumns * code_bits(packing) / 8; }
+
+// Where the 16 bytes `chunk` of a row of BF16 lie, among rows of kRowBytes.
+__device__ __forceinline__ int swizzled(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
+
+// Where a tile's row stands in the A operands.
+__device__ __forceinline__ int operand_row(int row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
+
+__device__ __forceinline__ uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) { return fma_bf16(a, b, 0x80008000); }
+__device__ __forceinline__ uint32_t both_low(uint32_t pair) { return __byte_perm(pair, 0, 0x1010); }
+__device__ __forceinline__ uint32_t both_high(uint32_t pair) { return __byte_perm(pair, 0, 0x3232); }
+
+// Register `index` of the A operand of `step`: two neighbouring columns of row index % 2, in the step's half index / 2.
+// With 8 bits, `codes` is the thread's word 2 * step + index / 2, a byte for each value in turn. With 4 bits it is
+// word `step`, with nibble `index` of each half for the two values. `scales` is the row's word for this step: a
+// scale and a bias, or for kNvfp4 the scales of an even and an odd step.
+template <Packing kPacking>
+__device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales, int step, int index) {
+  if constexpr (kPacking == Packing::kFp8) {
+    constexpr uint32_t kTwoTo120 = 0x7B807B80;
+    uint32_t extended;  // Each byte's sign fills the byte above it.
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
+    return multiply_bf16(extended << 4 & 0x87F087F0, kTwoTo120);
+  } else if constexpr (kPacking == Packing::kAffine8) {
+    return fma_bf16(__byte_perm(codes, 0, index % 2 == 0 ? 0x4140 : 0x4342), both_low(scales), both_high(scales));
+  } else if constexpr (kPacking == Packing::kAffine4) {
+    // An odd row's codes stay four bits up, and its stored scale is a sixteenth.
+    const uint32_t bits = codes >> index / 2 * 8 & (index % 2 == 0 ? 0x000F000F : 0x00F000F0);
+    return fma_bf16(bits, both_low(scales), both_high(scales));
+  } else {
+    static_assert(kPacking == Packing::kNvfp4);
+    const uint32_t top = codes << (12 - 4 * index);
+    const uint32_t bits = (top & 0x80008000) | (top >> 6 & 0x01C001C0);
+    return multiply_bf16(bits, step % 2 == 0 ? both_low(scales) : both_high(scales));
+  }
+}
+
+// The A operands of thread `thread` of a tile, for a block in shared memory.
+template <Packing kPacking>
+__device__ __forceinline__ void load_operands(const std::byte* block, int scale_words, int thread,
+                                              uint32_t (&operands)[kBlockSteps][4]) {
+  if constexpr (kPacking == Packing::kBf16) {
+    const int row = thread / kWarpSize * 16 + thread % 16;
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      load_matrices(operands[step], shared_address(block) + swizzled(row, 2 * step + thread % kWarpSize / 16));
+    }
+  } else {
+    constexpr int kPlanes = code_bits(kPacking) / 4;
+    uint4 planes[kPlanes];
+#pragma unroll
+    for (int i = 0; i < kPlanes; ++i) planes[i] = reinterpret_cast<const uint4*>(block + i * kCodePlaneBytes)[thread];
+    uint2 scales[2] = {};
+    if constexpr (kPacking != Packing::kFp8) {
+      const std::byte* first = block + code_bytes(kPacking) + thread / 4 * sizeof(uint2);
+      scales[0] = *reinterpret_cast<const uint2*>(first);
+      scales[1] = *reinterpret_cast<const uint2*>(first + (scale_words - 1) * kScalePlaneBytes);
+    }
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        const int word = kPlanes == 1 ? step : 2 * step + index / 2;
+        const uint4& plane = planes[word / 4];
+        const uint32_t codes[] = {plane.x, plane.y, plane.z, plane.w};
+        const uint32_t row_scales = index % 2 == 0 ? scales[step / 2].x : scales[step / 2].y;
+        operands[step][index] = decode_pair<kPacking>(codes[word % 4], row_scales, step, index);
+      }
+    }
+  }
+}
+
+template <Packing kPacking>
+__device__ __forceinline__ uint4 decode_chunk(const std::byte* block, int scale_words, int row, int chunk) {
+  const int step = chunk / 2;
+  const int index = chunk % 2 * 2 + row % 2;
+  const int word = code_bits(kPacking) == 4 ? step : chunk;
+  const auto* codes = reinterpret_cast<const uint32_t*>(block + word / 4 * kCodePlaneBytes) + row / 2 * 16 + word % 4;
+  uint32_t scales = 0;
+  if constexpr (kPacking != Packing::kFp8) {
+    const std::byte* plane = block + code_bytes(kPacking) + step / 2 * (scale_words - 1) * kScalePlaneBytes;
+    scales = reinterpret_cast<const uint32_t*>(plane)[row];
+  }
+  const auto pair = [&](int lane) { return decode_pair<kPacking>(codes[lane * 4], scales, step, index); };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+// The BF16 values of columns [column, column + 8) of a row, before `row_scale`; `column` is a multiple of 8. Padding
+// may be read and is finite. A gated matrix has two rows for each output.
+__device__ __forceinline__ uint4 read_weights(const PackedMatrix& matrix, int row, int column) {
+  const int64_t block_index = static_cast<int64_t>(row / kTileRows) * matrix.blocks + column / kBlockColumns;
+  const std::byte* block = matrix.data + block_index * matrix.block_bytes;
+  const int chunk = column % kBlockColumns / 8;
+  row %= kTileRows;
+  switch (matrix.packing) {
+    case Packing::kFp8: return decode_chunk<Packing::kFp8>(block, matrix.scale_words, row, chunk);
+    case Packing::kAffine4: return decode_chunk<Packing::kAffine4>(block, matrix.scale_words, row, chunk);
+    case Packing::kAffine8: return decode_chunk<Packing::kAffine8>(block, matrix.scale_words, row, chunk);
+    case Packing::kNvfp4: return decode_chunk<Packing::kNvfp4>(block, matrix.scale_words, row, chunk);
+    default: return *reinterpret_cast<const uint4*>(block + swizzled(operand_row(row), chunk));
+  }
+}
+
+__device__ __forceinline__ float row_scale(const PackedMatrix& matrix, int row) {
+  return matrix.row_scales == nullptr ? 1.0F : matrix.row_scales[row];
+}
+
+}  // namespace stretto::cuda
