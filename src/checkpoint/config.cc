@@ -1,0 +1,147 @@
+#include "checkpoint/config.h"
+
+#include <cmath>
+#include <limits>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text_file.h"
+#include "checkpoint/names.h"
+
+namespace stretto {
+namespace {
+
+constexpr int kMaxDimension = 1 << 24;
+
+// Python writes NaN and Infinity, which JSON lacks. Infinity becomes the largest number, and NaN a string, so that it
+// is an error only for a key that is read.
+std::string without_python_numbers(std::string_view text) {
+  std::string json;
+  bool in_string = false;
+  while (!text.empty()) {
+    size_t length = in_string && text[0] == '\\' ? 2 : 1;
+    if (text[0] == '"') in_string = !in_string;
+    if (!in_string && text.starts_with("NaN")) {
+      json += "\"NaN\"";
+      length = 3;
+    } else if (!in_string && text.starts_with("Infinity")) {
+      json += "1.7976931348623157e308";
+      length = 8;
+    } else {
+      json += text.substr(0, length);
+    }
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return json;
+}
+
+const Json* member(const Json& object, std::string_view key) {
+  const auto found = object.find(key);
+  return found == object.end() || found->is_null() ? nullptr : &*found;
+}
+
+// Each `convert` returns what was expected if the value is something else, and else null.
+const char* convert(const Json& value, bool& out) {
+  if (!value.is_boolean()) return "true or false";
+  out = value.get<bool>();
+  return nullptr;
+}
+
+const char* convert(const Json& value, double& out) {
+  if (!value.is_number()) return "a number";
+  out = value.get<double>();
+  return nullptr;
+}
+
+const char* convert(const Json& value, int& out) {
+  double number = 0;
+  if (convert(value, number) || number != std::floor(number)) return "an integer";
+  if (std::fabs(number) > std::numeric_limits<int>::max()) return "an integer of at most 32 bits";
+  out = static_cast<int>(number);
+  return nullptr;
+}
+
+const char* convert(const Json& value, std::string& out) {
+  if (!value.is_string()) return "a string";
+  out = value.get<std::string>();
+  return nullptr;
+}
+
+template <class T>
+const char* convert(const Json& value, std::vector<T>& out) {
+  constexpr bool kIntegers = std::is_same_v<T, int>;
+  const char* expected = kIntegers ? "an integer or a list of integers" : "a list of strings";
+  if (!value.is_array()) return kIntegers && !convert(value, out.emplace_back()) ? nullptr : expected;
+  for (const Json& item : value) {
+    if (convert(item, out.emplace_back())) return expected;
+  }
+  return nullptr;
+}
+
+[[noreturn]] void fail_value(const Config& config, std::string_view key, std::string_view expected) {
+  fail("{}: {} is {}, but must be {}", config.name(), printable(key), printable(dump_json(*member(config.json(), key))),
+       expected);
+}
+
+}  // namespace
+
+Config::Config() : json_(std::make_shared<const Json>(Json::object())) {}
+
+Config Config::load(const std::filesystem::path& file) { return parse(read_text_file(file), file.filename()); }
+
+Config Config::parse(std::string_view text, std::string name) {
+  refuse_lfs_pointer(text, name);
+  Config config;
+  config.json_ = std::make_shared<const Json>(parse_json(without_python_numbers(text), name));
+  if (!config.json_->is_object()) fail("{} must hold a JSON object", name);
+  config.name_ = std::move(name);
+  return config;
+}
+
+bool Config::has(std::string_view key) const { return member(*json_, key) != nullptr; }
+
+template <class T>
+std::optional<T> Config::find(std::string_view key) const {
+  const Json* value = member(*json_, key);
+  if (value == nullptr) return std::nullopt;
+  T result{};
+  if (const char* expected = convert(*value, result)) fail_value(*this, key, expected);
+  return result;
+}
+
+template <class T>
+T Config::get(std::string_view key) const {
+  std::optional<T> value = find<T>(key);
+  if (!value) fail("{} has no {}", name_, key);
+  return *std::move(value);
+}
+
+int Config::size(std::string_view key) const {
+  const int value = get<int>(key);
+  if (value < 1 || value > kMaxDimension) fail_value(*this, key, strformat("from 1 to {}", kMaxDimension));
+  return value;
+}
+
+int Config::size(std::string_view key, int fallback) const { return has(key) ? size(key) : fallback; }
+
+Config Config::child(std::string_view key) const {
+  Config config;
+  config.name_ = strformat("{}: {}", name_, printable(key));
+  if (const Json* value = member(*json_, key)) {
+    if (!value->is_object()) fail_value(*this, key, "an object");
+    config.json_ = {json_, value};
+  }
+  return config;
+}
+
+#define STRETTO_CONFIG_TYPE(T)                                    \
+  template std::optional<T> Config::find(std::string_view) const; \
+  template T Config::get(std::string_view) const
+STRETTO_CONFIG_TYPE(bool);
+STRETTO_CONFIG_TYPE(int);
+STRETTO_CONFIG_TYPE(double);
+STRETTO_CONFIG_TYPE(std::string);
+STRETTO_CONFIG_TYPE(std::vector<int>);
+STRETTO_CONFIG_TYPE(std::vector<std::string>);
+
+}  // namespace stretto
