@@ -26,7 +26,7 @@ inline constexpr int64_t kMaxImagePixels = int64_t{1} << 28;
 // formats, damaged files, and more than kMaxImagePixels.
 Image decode_image(std::span<const std::byte> file);
 
-// Equals Pillow's bicubic resize, bit for bit.
+// Equals Pillow 13's bicubic resize, bit for bit.
 Image resize_bicubic(const Image& image, int width, int height);
 
 // The size, larger or smaller, that keeps the aspect ratio and is a grid of at most `max_cells` square cells with
