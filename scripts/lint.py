@@ -126,7 +126,7 @@ class ClangTidy:
         return True
 
 
-def lint_cpp(files: Sequence[Path], build: Path, jobs: int | None) -> Iterable[bool]:
+def lint_cpp(files: Sequence[Path], build: Path, jobs: int) -> Iterable[bool]:
     yield passes(find_tool("clang-format", build), "--dry-run", "--Werror", *files)
     tidy = ClangTidy(build)
     with ThreadPoolExecutor(jobs) as pool:
@@ -147,6 +147,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="default: every file that git does not ignore")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="a configured build folder")
+    parser.add_argument("--jobs", type=int, help="default: one per core, or one if files are given")
     arguments = parser.parse_args()
     files = [file.resolve() for file in arguments.files] or project_files()
     for file in files:
@@ -158,7 +159,7 @@ def main() -> int:
     if python := [file for file in files if file.suffix in {".py", ".pyi"}]:
         results += lint_python(python, build)
     if cpp := [file for file in files if file.suffix in FORMATTED]:
-        results += lint_cpp(cpp, build, jobs=1 if arguments.files else os.cpu_count())
+        results += lint_cpp(cpp, build, arguments.jobs or (1 if arguments.files else os.cpu_count() or 1))
     print(f"lint: {len(cpp)} C++ and {len(python)} Python files, {results.count(False) or 'no'} failed checks")
     return 0 if all(results) else 1
 

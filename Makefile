@@ -1,0 +1,93 @@
+# make                builds build/stretto, with CUDA if nvcc is found
+# make run            builds, fetches a small chat model and answers a prompt
+# make test           builds and runs the tests
+# make lint           checks format, style and types
+# make release-check  runs the slow tests, which need PyTorch and the Hub, and scripts/release/*
+# make clean          removes the build folder
+#
+# Each installs the libraries and Python packages that it needs, inside the build folder. To use libraries that are
+# already installed, set CMAKE_PREFIX_PATH. Other settings go in CMAKE_FLAGS, such as -DSTRETTO_CUDA=OFF.
+
+BUILD ?= build
+PYTHON ?= python3
+CMAKE_FLAGS ?=
+# One job per core, as long as each has 2 GB of memory.
+JOBS ?= $(shell cores=$$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN); \
+          awk -v jobs=$$cores '/^MemTotal/ { fit = int($$2 / 2e6) + 1; print fit < jobs ? fit : jobs }' \
+            /proc/meminfo 2>/dev/null || echo $$cores)
+
+# CMake reads these from the environment when it first configures a folder.
+ifneq ($(shell command -v ninja),)
+  export CMAKE_GENERATOR ?= Ninja
+endif
+ifneq ($(shell command -v ccache),)
+  export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+  export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+  export CCACHE_BASEDIR ?= $(CURDIR)
+endif
+export STRETTO_BUILD := $(abspath $(BUILD))
+
+VENV := $(BUILD)/venv
+PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
+TEST_REQUIREMENTS := requirements/test.txt requirements/test-data.txt
+
+.PHONY: stretto run test lint release-check clean configure everything
+.NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
+
+stretto: configure
+	@cmake --build $(BUILD) --parallel $(JOBS) --target stretto
+
+run: stretto
+	@scripts/demo.sh $(BUILD)/stretto
+
+test: $(VENV)/test/.ready everything
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
+	$(VENV)/test/bin/python -m pytest -m "not slow"
+
+lint: $(VENV)/lint/.ready configure
+	$(VENV)/lint/bin/python scripts/lint.py --build $(BUILD) --jobs $(JOBS)
+
+release-check: $(VENV)/release/.ready everything
+	$(VENV)/release/bin/python -m pytest -m slow
+	@for check in scripts/release/*; do \
+	  if [ -f "$$check" ] && [ -x "$$check" ]; then \
+	    echo "$$check"; PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" "$$check" || exit; \
+	  fi; \
+	done
+
+clean:
+	rm -rf $(BUILD)
+
+configure:
+	@scripts/check_tools.sh
+	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS) >/dev/null
+
+everything: configure
+	@cmake --build $(BUILD) --parallel $(JOBS)
+
+define create_venv
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+	  { echo "This needs Python 3.11 or later with its venv module: install it, or set PYTHON" >&2; exit 1; }
+	$(PYTHON) -m venv --clear $(@D)
+endef
+
+define install_test_requirements
+	$(@D)/bin/python $(PIP_INSTALL) -r requirements/test.txt
+	$(@D)/bin/python $(PIP_INSTALL) --no-deps -r requirements/test-data.txt
+endef
+
+$(VENV)/test/.ready: $(TEST_REQUIREMENTS)
+	$(create_venv)
+	$(install_test_requirements)
+	@touch $@
+
+$(VENV)/lint/.ready: requirements/lint.txt
+	$(create_venv)
+	$(@D)/bin/python $(PIP_INSTALL) -r $<
+	@touch $@
+
+$(VENV)/release/.ready: requirements/release.yml $(TEST_REQUIREMENTS)
+	$(PYTHON) scripts/create_prefix.py $< $(@D)
+	$(install_test_requirements)
+	@touch $@
