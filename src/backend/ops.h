@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "backend/rows.h"
@@ -68,13 +69,15 @@ struct Norm {
   int group = 0;  // Each run of this many columns is normalized on its own; 0 is the whole row.
 };
 
-// out = a_scale * a + b_scale * b. Without `b` it is a copy or a conversion. `out` may be `a` or `b`.
+// out = clamp(a_scale * a + b_scale * b, low, high). Without `b` it is a copy or a conversion. `out` may be `a` or `b`.
 struct Combine {
   Rows a;  // Any.
   float a_scale = 1;
   Rows b;  // Any; optional.
   float b_scale = 1;
   Rows out;  // Any.
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
 };
 
 // out = x * activation(gate). A gate of width 1 applies to the whole row. `out` may be `x`.
