@@ -1,0 +1,41 @@
+// Gives the Python tests access to the tokenizer and the reply parser: a JSON request per line to a result per line.
+//
+//   text_driver TOKENIZER_JSON < requests
+
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "text/tokenizer.h"
+
+namespace stretto {
+namespace {
+
+Json answer(const Tokenizer& tokenizer, const Json& request) {
+  if (request.contains("decode")) {
+    return tokenizer.decode(request.at("decode").get<std::vector<Token>>(), request.at("skip_special_tokens"));
+  }
+  MarkedText text{request.at("encode")};
+  if (!request.contains("untrusted")) return tokenizer.encode(text.text, request.at("add_special_tokens"));
+  for (const Json& range : request.at("untrusted")) text.untrusted.push_back({range.at(0), range.at(1)});
+  return tokenizer.encode(text);
+}
+
+}  // namespace
+}  // namespace stretto
+
+int main(int argc, char** argv) {
+  using namespace stretto;
+  if (argc != 2) return 2;
+  std::ios::sync_with_stdio(false);
+  try {
+    const Tokenizer tokenizer = Tokenizer::load(argv[1]);
+    for (std::string line; std::getline(std::cin, line);) {
+      std::cout << dump_json(answer(tokenizer, parse_json(line, "the request"))) << '\n';
+    }
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
