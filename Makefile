@@ -28,7 +28,7 @@ endif
 export STRETTO_BUILD := $(abspath $(BUILD))
 
 VENV := $(BUILD)/venv
-PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
+PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check --root-user-action=ignore
 TEST_REQUIREMENTS := requirements/test.txt requirements/test-data.txt
 
 .PHONY: stretto run test lint release-check clean configure everything

@@ -33,8 +33,8 @@ std::vector<Window> make_windows(int in_size, int out_size) {
   std::vector<Window> windows(out_size);
   for (int i = 0; i < out_size; ++i) {
     const double center = (i + 0.5) * scale;
-    const int first = std::max(static_cast<int>(center - 2 * stretch + 0.5), 0);
-    const int end = std::min(static_cast<int>(center + 2 * stretch + 0.5), in_size);
+    const int first = std::max(static_cast<int>(std::floor(center - 2 * stretch + 0.5)), 0);
+    const int end = std::min(static_cast<int>(std::floor(center + 2 * stretch + 0.5)), in_size);
     const auto weight = [&](int x) { return cubic((x - center + 0.5) * (1 / stretch)); };
     double total = 0;
     for (int x = first; x < end; ++x) total += weight(x);
