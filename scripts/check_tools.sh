@@ -9,7 +9,7 @@ compiler=${CXX:-c++}
 command -v "${compiler%% *}" >/dev/null || stop "a C++ compiler, and $compiler was not found: install g++ 12 or later"
 printf '#include <span>\nstd::span<const char> name = __FILE_NAME__;\n' |
   $compiler -std=c++20 -fsyntax-only -x c++ - 2>/dev/null ||
-  stop "g++ 12, clang 14 or later, and $compiler is too old: set CXX to a newer one"
+  stop "a compiler as recent as g++ 12, and $compiler is too old: set CXX to a newer one"
 
 command -v cmake >/dev/null || stop "CMake 3.25 or later, which was not found"
 version=$(cmake --version | awk 'NR == 1 { print $3 }')

@@ -67,12 +67,12 @@ class ClangTidy:
             Path(entry["file"]).resolve(): preprocessor_flags(entry["command"])
             for entry in json.loads(database.read_text())
         }
-        # A file that this build leaves out sees every folder that the others see, and CUDA's.
+        # A file that this build leaves out sees every folder that the others see, CUDA's and the tests'.
         folders = {flag for flags in self.known_flags.values() for flag in flags if flag.startswith(("-I", "-isystem"))}
         nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
         if nvcc:
             folders.add(f"-isystem{Path(nvcc).resolve().parent.parent / 'include'}")
-        self.other_flags = sorted(folders)
+        self.other_flags = sorted(folders | {f"-I{ROOT / 'tests'}"})
         self.has_cuda = nvcc is not None
         version = subprocess.check_output([self.tool, "--version"], text=True)
         settings = [(ROOT / name).read_text() for name in (".clang-tidy", "environment.yml")]
