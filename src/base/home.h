@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace stretto {
+
+// Replaces a leading ~, which a shell leaves alone in quotes and after `=`.
+inline std::string expand_home(std::string_view path) {
+  if (path != "~" && !path.starts_with("~/")) return std::string(path);
+  const char* home = std::getenv("HOME");
+  if (home == nullptr) fail("cannot find {}: HOME is not set", path);
+  return home + std::string(path.substr(1));
+}
+
+}  // namespace stretto
