@@ -1,0 +1,23 @@
+# Apart from the program so that the tests can drive the live view with text of their choosing.
+stretto_layer(terminal
+  SOURCES live_view.cc output.cc text_layout.cc
+  LINKS stretto_base
+  PRIVATE_LINKS ${STRETTO_UTF8PROC_LIBRARY})
+target_include_directories(stretto_terminal PUBLIC ${PROJECT_SOURCE_DIR}/apps)
+target_include_directories(stretto_terminal SYSTEM PRIVATE ${STRETTO_UTF8PROC_INCLUDE})
+
+if(NOT TARGET stretto_engine)
+  return()
+endif()
+
+find_package(CLI11 REQUIRED)
+find_library(STRETTO_EDIT_LIBRARY edit REQUIRED)
+find_path(STRETTO_EDIT_INCLUDE histedit.h REQUIRED)
+
+add_executable(stretto
+  arguments.cc batch.cc chat.cc generate.cc input.cc interrupt.cc line_editor.cc main.cc model_commands.cc
+  options_page.cc reply.cc request.cc status_line.cc)
+target_include_directories(stretto SYSTEM PRIVATE ${STRETTO_EDIT_INCLUDE})
+target_link_libraries(stretto PRIVATE stretto_engine stretto_image stretto_terminal CLI11::CLI11 ${STRETTO_EDIT_LIBRARY})
+# None of this is hot, and optimizing CLI11 and the JSON library would double the build time.
+target_compile_options(stretto PRIVATE -O0)

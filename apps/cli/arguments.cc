@@ -1,0 +1,228 @@
+// The only file that includes CLI11, which is slow to compile.
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <memory>
+
+#include "base/error.h"
+#include "base/spelling.h"
+
+namespace stretto::cli {
+namespace {
+
+constexpr const char* kLoading = "Loading";
+constexpr const char* kModelHelp = "A checkpoint folder, or a name on the Hugging Face Hub";
+
+// "512MB", "1.5 GiB", "8G"; a bare number is bytes.
+uint64_t parse_size(const std::string& text) {
+  char* end = nullptr;
+  double bytes = std::strtod(text.c_str(), &end);
+  std::string unit;
+  for (const unsigned char letter : std::string_view(end)) {
+    if (letter != ' ') unit += static_cast<char>(std::tolower(letter));
+  }
+  if (const size_t power = std::string_view("kmgt").find(unit[0]); power != std::string_view::npos) {
+    const bool binary = unit[1] == 'i';
+    bytes *= std::pow(binary ? 1024 : 1000, power + 1);
+    unit.erase(0, binary ? 2 : 1);
+  }
+  const bool in_range = bytes >= 1 && bytes < 0x1p63;
+  if (!in_range || !(unit.empty() || unit == "b")) {
+    reject("--cache-memory takes a size such as 512MB or 1.5GiB, not '{}'", text);
+  }
+  return static_cast<uint64_t>(bytes);
+}
+
+// Hands on each value as it was typed. An option bound to a vector would split "[a,b]" and drop "{}".
+CLI::Option* add_verbatim(CLI::App& app, const std::string& name, const std::string& help,
+                          const std::function<void(std::string)>& take) {
+  return app.add_option(name, CLI::callback_t(), help)->each(take)->take_all();
+}
+
+void add_count(CLI::App& app, const std::string& name, int& count, int least, const std::string& help,
+               const std::string& group) {
+  const auto take = [&count, name, least](const std::string& text) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+    if (error != std::errc() || *end != '\0' || count < least) {
+      reject("{} takes a whole number from {}, not '{}'", name, least, text);
+    }
+  };
+  add_verbatim(app, name, help, take)->type_name("N")->group(group);
+}
+
+void add_revision_flag(CLI::App& app, EngineOptions& engine) {
+  app.add_option("--revision", engine.revision, "A branch, tag or commit of a Hub model")->group(kLoading);
+}
+
+// All but the model itself, which `info` takes by position.
+void add_load_flags(CLI::App& app, EngineOptions& engine) {
+  add_revision_flag(app, engine);
+  app.add_option("--draft-model", engine.draft_model, "A drafter for speculative decoding")->group(kLoading);
+  app.add_option("--device", engine.device, "auto (default), cpu or cuda")->group(kLoading);
+  app.add_option("--quantize", engine.quantize, "Convert the weights while loading: none (default), fp8, int8 or int4")
+      ->group(kLoading);
+  add_count(app, "--threads", engine.threads, 0, "CPU threads (default: one per core)", kLoading);
+  add_count(app, "--max-context", engine.max_context, 0, "Prompt plus reply, in tokens (default: the model's)",
+            kLoading);
+  add_verbatim(app, "--cache-memory", "The most that the KV cache may take, such as 4GB (default: what is free)",
+               [&engine](const std::string& text) { engine.cache_bytes = parse_size(text); })
+      ->type_name("SIZE")
+      ->group(kLoading);
+  app.add_flag_callback(
+         "--no-prefix-cache", [&engine] { engine.prefix_cache = false; }, "Do not reuse the work on earlier prompts")
+      ->group(kLoading);
+}
+
+void add_model_flags(CLI::App& app, EngineOptions& engine) {
+  app.add_option("-m,--model", engine.model, kModelHelp)->required()->group(kLoading);
+  add_load_flags(app, engine);
+}
+
+void add_parallel_flag(CLI::App& app, EngineOptions& engine) {
+  add_count(app, "--parallel", engine.parallel, 1,
+            strformat("How many requests run at once (default: {})", engine.parallel), kLoading);
+}
+
+std::string describe(const OptionInfo& option) {
+  const std::string range = option.range.empty() ? "" : option.range + "; ";
+  return strformat("{} ({}default: {})", option.help, range, option.fallback);
+}
+
+const char* value_name(OptionType type) {
+  switch (type) {
+    case OptionType::kInteger: return "N";
+    case OptionType::kNumber: return "X";
+    case OptionType::kJson: return "JSON";
+    case OptionType::kStrings: return "TEXT ...";
+    default: return "TEXT";
+  }
+}
+
+void add_request_flags(CLI::App& app, RequestFlags& request) {
+  add_verbatim(app, "--gen-kwargs", "Any request options, as a JSON object; flags override them",
+               [&request](std::string text) { request.gen_kwargs = std::move(text); })
+      ->type_name("JSON")
+      ->multi_option_policy(CLI::MultiOptionPolicy::Throw);
+  for (const OptionInfo& option : request_options()) {
+    std::string name = option.name;
+    std::ranges::replace(name, '_', '-');
+    const auto take = [&request, &option](std::string value) { request.flags.push_back({&option, std::move(value)}); };
+    CLI::Option* flag = option.type == OptionType::kBoolean
+                            ? app.add_flag(strformat("--{0},!--no-{0}", name))->each(take)
+                            : add_verbatim(app, "--" + name, "", take)->type_name(value_name(option.type));
+    flag->description(describe(option))->group(option.group);
+  }
+}
+
+void add_conversation_flags(CLI::App& app, Conversation& conversation) {
+  app.add_option("--system", conversation.system, "A system message");
+  add_verbatim(app, "--image", "A PNG or JPEG file to show the model; may be repeated",
+               [&conversation](std::string path) { conversation.images.push_back(std::move(path)); })
+      ->type_name("FILE");
+  app.add_flag_callback(
+      "--no-live", [&conversation] { conversation.view.live = false; }, "Do not show a diffusion model's drafts");
+  add_count(app, "--diffusion-unmasking-width", conversation.view.max_width, 0,
+            "The most columns that the live view takes (default: the window's)", app.option_defaults()->get_group());
+  add_model_flags(app, conversation.engine);
+  add_request_flags(app, conversation.request);
+}
+
+void add_flags(CLI::App& app, GenerateCommand& command) {
+  CLI::Option* prompt = app.add_option("-p,--prompt", command.prompt, "The prompt (default: standard input)");
+  app.add_option("--prompt-file", command.prompt_file, "A file that holds the prompt")
+      ->type_name("FILE")
+      ->excludes(prompt);
+  CLI::Option* raw = app.add_flag("--raw", command.raw, "Continue the prompt as it is, without the chat template");
+  app.add_flag("--json", command.json, "Print the whole result as one line of JSON");
+  add_conversation_flags(app, command);
+  raw->excludes("--system", "--image");
+}
+
+void add_flags(CLI::App& app, ChatCommand& command) { add_conversation_flags(app, command); }
+
+void add_flags(CLI::App& app, BatchCommand& command) {
+  app.add_option("FILE", command.file, "One JSON request per line; - is standard input")->required();
+  add_model_flags(app, command.engine);
+  add_parallel_flag(app, command.engine);
+  add_request_flags(app, command.request);
+}
+
+void add_flags(CLI::App& app, InfoCommand& command) {
+  app.add_option("MODEL,-m,--model", command.engine.model, kModelHelp)->required();
+  app.add_flag("--json", command.json, "Print one line of JSON");
+  add_load_flags(app, command.engine);
+}
+
+void add_flags(CLI::App& app, QuantizeCommand& command) {
+  app.add_option("-m,--model", command.engine.model, kModelHelp)->required();
+  app.add_option("--quantize", command.engine.quantize, "fp8, int8 or int4")->required();
+  app.add_option("-o,--output", command.output, "The folder to make")->type_name("FOLDER")->required();
+  add_revision_flag(app, command.engine);
+}
+
+void add_flags(CLI::App& /*app*/, OptionsCommand& /*command*/) {}
+
+template <class Settings>
+void add_command(CLI::App& app, const std::string& name, const std::string& help, Command& chosen) {
+  const auto settings = std::make_shared<Settings>();
+  CLI::App& command = *app.add_subcommand(name, help);
+  add_flags(command, *settings);
+  command.callback([settings, &chosen] { chosen = *settings; });
+}
+
+// A misspelt word is the likely cause of whatever else went wrong, so it is reported first.
+void reject_unknown_words(CLI::App& app) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  const std::vector<std::string> unknown = app.remaining(true);
+  if (unknown.empty()) return;
+  const auto flag = std::ranges::find_if(unknown, [](const std::string& word) { return word.starts_with("--"); });
+  std::vector<std::string> names;
+  if (chosen.empty() && !unknown.front().starts_with('-')) {
+    for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+    reject("unknown command '{}'{}", unknown.front(), suggest_name(unknown.front(), names));
+  }
+  if (flag == unknown.end()) reject("unexpected argument '{}'; see --help", unknown.front());
+  for (const CLI::Option* option : (chosen.empty() ? app : *chosen.front()).get_options()) {
+    for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+  }
+  const std::string typed = flag->substr(0, flag->find('='));
+  if (!chosen.empty() && std::ranges::count(names, typed) > 0) reject("{} belongs after the command", typed);
+  reject("unknown option {}{}", typed, suggest_name(typed, names));
+}
+
+}  // namespace
+
+Command parse_arguments(int argc, const char* const* argv) {
+  CLI::App app("Fast inference for diffusion language models and speculative decoding.", "stretto");
+  app.set_version_flag("--version", strformat("stretto {}\n", version()));
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(38);
+  app.get_formatter()->right_column_width(62);
+
+  Command chosen;
+  add_command<GenerateCommand>(app, "generate", "Answer one prompt", chosen);
+  add_command<ChatCommand>(app, "chat", "Hold a conversation in the terminal", chosen);
+  add_command<BatchCommand>(app, "batch", "Turn lines of JSON requests into lines of JSON results", chosen);
+  add_command<InfoCommand>(app, "info", "Describe a model without loading its weights", chosen);
+  add_command<QuantizeCommand>(app, "quantize", "Write a quantized copy of a model", chosen);
+  add_command<OptionsCommand>(app, "options", "List the request options as Markdown", chosen);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return PrintCommand{app.help()};
+  } catch (const CLI::CallForVersion& call) {
+    return PrintCommand{call.what()};
+  } catch (const CLI::ParseError& error) {
+    reject_unknown_words(app);
+    reject("{}", error.what());
+  }
+  if (app.get_subcommands().empty()) reject("name a command; `stretto --help` lists them");
+  return chosen;
+}
+
+}  // namespace stretto::cli
