@@ -76,7 +76,7 @@ int run(const QuantizeCommand& command) {
     if (interrupted()) fail("interrupted; {} was not written", command.output);
     status.show_file(file, done_bytes, total_bytes);
   };
-  write_quantized_model(options, expand_home(command.output));
+  write_quantized_model(options, expand_home(command.output).string());
   status.clear();
   Output::messages().write_text(strformat("Wrote {}\n", command.output));
   return kExitSuccess;

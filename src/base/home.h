@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -9,8 +10,8 @@
 namespace stretto {
 
 // Replaces a leading ~, which a shell leaves alone in quotes and after `=`.
-inline std::string expand_home(std::string_view path) {
-  if (path != "~" && !path.starts_with("~/")) return std::string(path);
+inline std::filesystem::path expand_home(std::string_view path) {
+  if (path != "~" && !path.starts_with("~/")) return path;
   const char* home = std::getenv("HOME");
   if (home == nullptr) fail("cannot find {}: HOME is not set", path);
   return home + std::string(path.substr(1));
