@@ -44,11 +44,12 @@ struct Tokenizer::Parts {
         decoder(std::move(description.decoder)),
         special(std::max(added.texts().size(), model.vocabulary().texts().size())),
         control(special.size()) {
-    for (Token token = 0; token < std::ssize(special); ++token) bytes.set(token, decoder.bytes(text(token), false));
     for (const bpe::AddedToken& token : description.added_tokens) {
+      added_texts.set(token.id, token.normalized ? normalizer.normalize({token.content}).text : token.content);
       special[token.id] = token.special;
       control[token.id] = token.is_control();
     }
+    for (Token token = 0; token < std::ssize(special); ++token) bytes.set(token, decoder.bytes(text(token), false));
     for (const std::vector<Token>* side : {&frame.before, &frame.after}) {
       for (const Token token : *side) {
         if (text(token).empty()) fail("the post-processor adds token {}, which is not in the vocabulary", token);
@@ -56,12 +57,14 @@ struct Tokenizer::Parts {
     }
   }
 
+  // What the decoder is given.
   std::string_view text(Token token) const {
-    const std::string_view content = added.texts()[token];
+    const std::string_view content = added_texts[token];
     return content.empty() ? model.vocabulary().texts()[token] : content;
   }
 
   bpe::Vocabulary added;
+  bpe::TokenStrings added_texts;  // Normalized where the token asks for it.
   bpe::AddedTokenFinder raw_finder;
   bpe::AddedTokenFinder normalized_finder;
   bpe::Normalizer normalizer;

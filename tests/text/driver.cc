@@ -1,4 +1,4 @@
-// Gives the Python tests access to the tokenizer and the reply parser: a JSON request per line to a result per line.
+// Gives the Python tests access to the tokenizer: a JSON request per line to a result per line.
 //
 //   text_driver TOKENIZER_JSON < requests
 

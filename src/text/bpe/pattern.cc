@@ -38,16 +38,17 @@ std::string describe_error(int code) {
 // Translates the escape that `rest` begins with, and returns its length.
 size_t translate_escape(std::string_view rest, bool in_class, std::string& out) {
   constexpr std::string_view kWordChars = R"(\p{Alphabetic}\p{M}\p{Nd}\p{Pc})";
+  constexpr std::string_view kLatinNumbers = "²³¹¼½¾";  // Word characters to Oniguruma, but only outside a class.
   constexpr std::string_view kOtherMeaning = "bBcCEgGhHiIjJlLMNoOQUVyY";
   if (rest.size() < 2 || kOtherMeaning.find(rest[1]) != std::string_view::npos) refuse(rest.substr(0, 2));
   switch (rest[1]) {
     case 's': out += R"(\p{White_Space})"; return 2;  // PCRE2's own \s adds U+180E.
     case 'S': out += R"(\P{White_Space})"; return 2;
     case 'v': out += R"(\x0B)"; return 2;
-    case 'w': out += in_class ? std::string(kWordChars) : strformat("[{}]", kWordChars); return 2;
+    case 'w': out += in_class ? std::string(kWordChars) : strformat("[{}{}]", kWordChars, kLatinNumbers); return 2;
     case 'W':
       if (in_class) refuse(R"([\W])");
-      out += strformat("[^{}]", kWordChars);
+      out += strformat("[^{}{}]", kWordChars, kLatinNumbers);
       return 2;
     case 'u': out += strformat("\\x{{{}}}", rest.substr(2, 4)); return 6;
     default: break;
