@@ -8,6 +8,7 @@
 
 #include <cerrno>
 #include <cstdlib>
+#include <random>
 
 #include "base/error.h"
 
@@ -29,6 +30,32 @@ void rename_path(const fs::path& from, const fs::path& to) {
   std::error_code error;
   fs::rename(from, to, error);
   check_io(error, "create", to);
+}
+
+void write_file(const fs::path& path, std::string_view contents) {
+  File file(path, File::Mode::kWrite);
+  file.clear();
+  file.write_at(0, contents);
+  file.sync();
+}
+
+void check_free_space(const fs::path& folder, uint64_t bytes) {
+  std::error_code unknown;
+  const fs::space_info space = fs::space(folder, unknown);
+  // Some network file systems report no capacity at all.
+  if (unknown || space.capacity == 0 || bytes <= space.available) return;
+  fail("not enough disk space in {}: {} needed, {} free", folder.string(), format_bytes(bytes),
+       format_bytes(space.available));
+}
+
+fs::path temporary_beside(const fs::path& path) {
+  return path.parent_path() / strformat(".{}.{:08x}.tmp", path.filename().string(), std::random_device()());
+}
+
+std::optional<uint64_t> size_of(const fs::path& path) {
+  std::error_code error;
+  const uint64_t size = fs::file_size(path, error);
+  return error ? std::nullopt : std::optional(size);
 }
 
 bool is_file(const fs::path& path) {

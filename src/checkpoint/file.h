@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <system_error>
@@ -19,8 +20,14 @@ void check_io(std::error_code error, std::string_view action, const std::filesys
 
 void make_folders(const std::filesystem::path& path);
 void rename_path(const std::filesystem::path& from, const std::filesystem::path& to);
+void write_file(const std::filesystem::path& path, std::string_view contents);  // Returns once it is on disk.
+void check_free_space(const std::filesystem::path& folder, uint64_t bytes);
 
-// These follow links, and are false on any error.
+// An unused name in the same folder, for what is to be renamed to `path` once it is complete.
+std::filesystem::path temporary_beside(const std::filesystem::path& path);
+
+// These follow links, and give false or nothing on any error.
+std::optional<uint64_t> size_of(const std::filesystem::path& path);
 bool is_file(const std::filesystem::path& path);
 bool is_folder(const std::filesystem::path& path);
 

@@ -20,6 +20,23 @@ std::string printable(std::string_view text) {
   return text.size() > kMaxShownBytes ? shown + "..." : shown;
 }
 
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
+  return lower;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kBlanks = " \t\r\n";
+  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
+  return text.empty() ? text : text.substr(text.find_first_not_of(kBlanks));
+}
+
+bool is_name_character(char letter) {
+  return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') || (letter >= '0' && letter <= '9') ||
+         letter == '-' || letter == '.' || letter == '_';
+}
+
 bool stays_inside(std::string_view path) {
   if (std::ranges::any_of(path, is_control) || path.find('\\') != std::string_view::npos) return false;
   const std::string parts = strformat("/{}/", path);

@@ -7,6 +7,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/names.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/torch/archive.h"
 
 namespace stretto {
 namespace {
@@ -43,8 +44,11 @@ void add_file(TensorFiles& all, const fs::path& path) {
   const std::string name = path.string();
   refuse_lfs_pointer(as_text(file->bytes()), name);
   if (as_text(file->bytes()).starts_with("GGUF")) fail_gguf(name);
-  TensorMap tensors = parse_safetensors(file->bytes(), name);
-  for (auto& [_, tensor] : tensors) tensor.owner = file;
+  const auto parse = path.extension() == ".bin" ? parse_torch_archive : parse_safetensors;
+  TensorMap tensors = parse(file->bytes(), name);
+  for (auto& [_, tensor] : tensors) {
+    if (!tensor.owner) tensor.owner = file;
+  }
   all.tensors.merge(tensors);
   if (!tensors.empty()) fail("{} repeats tensor {} from another file", name, printable(tensors.begin()->first));
   all.files.push_back(file);
@@ -87,9 +91,7 @@ void refuse_gguf(const FileNames& names, std::string_view where) {
 uint64_t weight_bytes_in(const fs::path& folder) {
   uint64_t total = 0;
   for (const std::string& name : choose_weight_files(list_files(folder), folder)) {
-    std::error_code missing;
-    const uint64_t bytes = fs::file_size(folder / name, missing);
-    if (!missing) total += bytes;
+    total += size_of(folder / name).value_or(0);
   }
   return total;
 }

@@ -1,0 +1,176 @@
+#include "checkpoint/hub/client.h"
+
+#include <algorithm>
+#include <charconv>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "checkpoint/names.h"
+
+namespace stretto {
+namespace {
+
+using namespace std::chrono_literals;
+using Fault = HttpResponse::Fault;
+
+constexpr int kMaxRetries = 5;
+constexpr auto kFirstBackoff = 250ms;
+constexpr auto kMaxBackoff = 60'000ms;
+constexpr auto kTickInterval = 50ms;
+constexpr int kBriefTimeoutS = 3;
+constexpr size_t kMaxDocumentBytes = 64'000'000;
+constexpr int kMaxListingPages = 1000;
+
+// The target of rel="next" in a Link header, or nothing.
+std::string next_page(std::string_view links) {
+  const size_t relation = links.find("rel=\"next\"");
+  if (relation == std::string_view::npos) return "";
+  const size_t open = links.rfind('<', relation);
+  const size_t close = links.rfind('>', relation);
+  return open < close && close != std::string_view::npos ? std::string(links.substr(open + 1, close - open - 1)) : "";
+}
+
+HubFile parse_file(const Json& entry) {
+  HubFile file{.size = entry.at("size").get<uint64_t>(), .git_sha1 = entry.at("oid").get<std::string>()};
+  if (entry.contains("lfs") && !entry["lfs"].is_null()) file.lfs_sha256 = entry["lfs"].at("oid").get<std::string>();
+  if (entry.contains("xetHash") && !entry["xetHash"].is_null()) file.xet_hash = entry["xetHash"].get<std::string>();
+  return file;
+}
+
+}  // namespace
+
+HubClient::HubClient(const HubSettings& settings, std::string repository)
+    : settings_(settings), repository_(std::move(repository)), http_(settings.endpoint, settings.read_token()) {}
+
+std::string HubClient::resolve(const std::string& revision, Patience patience) {
+  const std::string url =
+      strformat("{}/api/models/{}/revision/{}", settings_.endpoint, repository_, url_encode(revision, ""));
+  const Json info = parse_json(get_document(url, revision, patience).body, "the Hub's answer");
+  const auto commit = info.find("sha");
+  if (commit == info.end() || !commit->is_string() || !is_commit(commit->get_ref<const std::string&>())) {
+    fail("the Hub's answer for {} names no commit", repository_);
+  }
+  return commit->get<std::string>();
+}
+
+Listing HubClient::list(const std::string& commit, Patience patience) {
+  std::string url =
+      strformat("{}/api/models/{}/tree/{}?recursive=true&expand=false", settings_.endpoint, repository_, commit);
+  Listing listing;
+  for (int page = 0; !url.empty(); ++page) {
+    if (page == kMaxListingPages) fail("the file list of {} is longer than {} pages", repository_, page);
+    const Document document = get_document(url, commit, patience);
+    try {
+      for (const Json& entry : parse_json(document.body, "the Hub's file list")) {
+        if (entry.at("type") != "file") continue;
+        const auto path = entry.at("path").get<std::string>();
+        const HubFile& file = listing[path] = parse_file(entry);
+        if (file.lfs_sha256.starts_with('*')) fail_gated();  // The Hub masks hashes from those without access.
+        if (!has_valid_hashes(file)) fail("the Hub lists {} of {} with a bad hash", printable(path), repository_);
+      }
+    } catch (const Json::exception&) {
+      fail("the Hub's file list for {} has an unknown form", repository_);
+    }
+    url = document.next_url;
+  }
+  return listing;
+}
+
+void HubClient::download(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
+                         const std::function<void()>& on_tick) {
+  // The second try starts from nothing, in case the fault lay in bytes left by an earlier run.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    receive(commit, path, file, blob, on_tick);
+    if (blob.finish()) return;
+  }
+  fail("{} of {} arrived damaged twice: it does not match its checksum", printable(path), repository_);
+}
+
+HubClient::Document HubClient::get_document(const std::string& url, const std::string& revision, Patience patience) {
+  const bool brief = patience == Patience::kBrief;
+  const int timeout_s = brief ? std::min(kBriefTimeoutS, settings_.metadata_timeout_s) : settings_.metadata_timeout_s;
+  for (int failures = 0;; ++failures) {
+    std::string body;
+    const auto collect = [&](const HttpResponse& /*so_far*/, std::string_view bytes) {
+      body += bytes;
+      if (body.size() > kMaxDocumentBytes) fail("the Hub's answer is larger than {}", format_bytes(kMaxDocumentBytes));
+    };
+    const HttpResponse response = http_.get({.url = url, .timeout_s = timeout_s, .on_content = collect});
+    reached_ |= response.status != 0;
+    if (response.succeeded()) return {std::move(body), next_page(response.header("link"))};
+    if (brief || !wait_to_retry(response, failures, [] {})) fail_request(response, revision, repository_);
+  }
+}
+
+void HubClient::receive(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
+                        const std::function<void()>& on_tick) {
+  const std::string url =
+      strformat("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, commit, url_encode(path, "/"));
+  const std::string what = strformat("{} of {}", printable(path), repository_);
+  uint64_t furthest = blob.size();
+  int failures = 0;
+  while (blob.size() < file.size) {
+    bool started = false;
+    const auto store = [&](const HttpResponse& so_far, std::string_view bytes) {
+      if (!std::exchange(started, true) && so_far.status == 200) blob.restart();  // The server ignores ranges.
+      if (bytes.size() > file.size - blob.size()) {
+        blob.restart();
+        fail("{} arrived longer than the {} bytes that the Hub lists", what, file.size);
+      }
+      blob.append(bytes);
+    };
+    HttpResponse response = http_.get({url, blob.size(), settings_.download_timeout_s, store, on_tick});
+    reached_ |= response.status != 0;
+    if (blob.size() == file.size) return;
+    if (response.succeeded()) response = {.fault = Fault::kInterrupted, .fault_message = "it ended early"};
+    if (blob.size() > furthest) failures = 0;
+    furthest = std::max(furthest, blob.size());
+    if (!wait_to_retry(response, failures++, on_tick)) fail_request(response, commit, what);
+  }
+}
+
+bool HubClient::wait_to_retry(const HttpResponse& response, int failures, const std::function<void()>& on_tick) const {
+  const int status = response.status;
+  const bool overloaded = status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
+  // With no network at all, saying so at once serves the user better than waiting.
+  const bool dropped = response.fault == Fault::kInterrupted || (response.fault == Fault::kUnreachable && reached_);
+  if (failures == kMaxRetries || !(overloaded || dropped)) return false;
+
+  const std::string retry_after = response.header("retry-after");
+  int asked_s = 0;
+  std::from_chars(retry_after.data(), retry_after.data() + retry_after.size(), asked_s);
+  const auto pause = std::clamp(asked_s * 1000ms, kFirstBackoff * (1 << failures), kMaxBackoff);
+  for (auto waited = 0ms; waited < pause; waited += kTickInterval) {
+    on_tick();
+    std::this_thread::sleep_for(kTickInterval);
+  }
+  return true;
+}
+
+void HubClient::fail_request(const HttpResponse& response, const std::string& revision, const std::string& what) const {
+  if (response.fault != Fault::kNone) {
+    if (reached_) fail("cannot download {}: {}", what, response.fault_message);
+    fail("{} is not a folder here or in the cache, and the Hub cannot be reached: {}", repository_,
+         response.fault_message);
+  }
+  const std::string code = response.header("x-error-code");
+  const std::string message = response.header("x-error-message");
+  if (code == "GatedRepo") fail_gated();
+  if (code == "RevisionNotFound") fail("{} has no revision {}", repository_, printable(revision));
+  if (message.starts_with("Invalid credentials")) fail("the Hub refused the token; set HF_TOKEN to a valid one");
+  // The Hub does not tell strangers whether a repository is missing or private.
+  if (code == "RepoNotFound" || (what == repository_ && (response.status == 401 || response.status == 404))) {
+    fail("{} is neither a folder here nor a model on the Hub (for a private one, set HF_TOKEN)", repository_);
+  }
+  fail("cannot download {}: the Hub answered with status {}{}", what, response.status,
+       message.empty() ? "" : strformat(" ({})", printable(message)));
+}
+
+void HubClient::fail_gated() const {
+  fail("{} is gated: accept its terms on its Hub page, and set HF_TOKEN to a token of that account", repository_);
+}
+
+}  // namespace stretto

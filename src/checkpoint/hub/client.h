@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "checkpoint/hub/http.h"
+#include "checkpoint/hub/listing.h"
+#include "checkpoint/hub/partial_blob.h"
+#include "checkpoint/hub/settings.h"
+
+namespace stretto {
+
+// The Hub's HTTP interface, for one model repository.
+class HubClient {
+ public:
+  // Brief asks once and waits little, for a caller who has a cached copy to fall back on.
+  enum class Patience : uint8_t { kBrief, kFull };
+
+  HubClient(const HubSettings& settings, std::string repository);
+
+  std::string resolve(const std::string& revision, Patience patience);  // To a commit.
+  Listing list(const std::string& commit, Patience patience);
+
+  // Completes and verifies `blob`. `on_tick` is called throughout, also while waiting.
+  void download(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
+                const std::function<void()>& on_tick);
+
+ private:
+  struct Document {
+    std::string body;
+    std::string next_url;
+  };
+
+  Document get_document(const std::string& url, const std::string& revision, Patience patience);
+  void receive(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
+               const std::function<void()>& on_tick);
+  bool wait_to_retry(const HttpResponse& response, int failures, const std::function<void()>& on_tick) const;
+  [[noreturn]] void fail_request(const HttpResponse& response, const std::string& revision,
+                                 const std::string& what) const;
+  [[noreturn]] void fail_gated() const;
+
+  const HubSettings& settings_;
+  std::string repository_;
+  HttpClient http_;
+  bool reached_ = false;  // Whether the Hub has answered yet.
+};
+
+}  // namespace stretto

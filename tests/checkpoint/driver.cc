@@ -1,0 +1,55 @@
+// checkpoint_driver fetch MODEL [revision=R] [weights=no] [cancel_after=BYTES]
+//   prints the folder, the name and the weights' size, a line each, and progress on stderr.
+// checkpoint_driver matrix FOLDER MODULE ROWS COLS
+//   writes the dequantized matrix to stdout as F32.
+#include <cstdio>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/dequantize.h"
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/weight_files.h"
+
+namespace stretto {
+namespace {
+
+using Arguments = std::vector<std::string>;
+
+void fetch(const Arguments& arguments) {
+  std::map<std::string, std::string> named = {{"cancel_after", std::to_string(UINT64_MAX)}};
+  for (const std::string& argument : std::span(arguments).subspan(2)) {
+    named[argument.substr(0, argument.find('='))] = argument.substr(argument.find('=') + 1);
+  }
+  const auto report = [&](std::string_view file, uint64_t done, uint64_t total) {
+    std::fputs(strformat("progress {} {} {}\n", file, done, total).c_str(), stderr);
+    if (done > std::stoull(named["cancel_after"])) throw std::runtime_error("cancelled");
+  };
+  const Checkpoint found = fetch_checkpoint(arguments.at(1), {named["revision"], named["weights"] != "no", report});
+  std::puts(strformat("{}\n{}\n{}", found.folder.string(), found.name, found.weight_bytes).c_str());
+}
+
+void print_matrix(const Arguments& arguments) {
+  const std::filesystem::path folder = arguments.at(1);
+  const auto weights = open_weights(folder, Config::load(folder / "config.json"));
+  const WeightView view = weights->matrix(arguments.at(2), std::stoi(arguments.at(3)), std::stoi(arguments.at(4)));
+  std::vector<float> values(view.cols);
+  for (int row = 0; row < view.rows; ++row) {
+    dequantize_row(view, row, values);
+    std::fwrite(values.data(), sizeof(float), values.size(), stdout);
+  }
+}
+
+}  // namespace
+}  // namespace stretto
+
+int main(int argc, char** argv) try {
+  const stretto::Arguments arguments(argv + 1, argv + argc);
+  const std::map<std::string, void (*)(const stretto::Arguments&)> commands = {{"fetch", stretto::fetch},
+                                                                               {"matrix", stretto::print_matrix}};
+  commands.at(arguments.at(0))(arguments);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "error: %s\n", error.what());
+  return 1;
+}
