@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
+#include "text/utf8.h"
+
 namespace stretto {
 
 StopStrings::Matcher::Matcher(std::string stop) : text(std::move(stop)), border(text.size() + 1) {
@@ -16,6 +19,7 @@ size_t StopStrings::Matcher::advance(size_t length, char next) const {
 
 StopStrings::StopStrings(std::vector<std::string> stops) {
   for (std::string& stop : stops) {
+    if (valid_utf8_size(stop) < stop.size()) reject("a stop string is not valid UTF-8");
     if (!stop.empty()) matchers_.emplace_back(std::move(stop));
   }
 }

@@ -1,4 +1,4 @@
-// Gives the Python tests access to the tokenizer: a JSON request per line to a result per line.
+// Gives the Python tests access to the tokenizer and the reply parser: a JSON request per line to a result per line.
 //
 //   text_driver TOKENIZER_JSON < requests
 
@@ -7,12 +7,28 @@
 #include <vector>
 
 #include "base/json.h"
+#include "text/reply_parser.h"
 #include "text/tokenizer.h"
 
 namespace stretto {
 namespace {
 
+Json parse_reply(const Tokenizer& tokenizer, const Json& request) {
+  const auto text = [&](const char* key) { return request.at(key).get<std::string>(); };
+  ReplyParser parser(tokenizer, ReplySyntax::detect(tokenizer, text("template")),
+                     tokenizer.encode(text("prompt"), false), {.parse_reasoning = true, .tools = &request.at("tools")});
+  ReplyDelta reply;
+  for (const Token token : tokenizer.encode(text("reply"), false)) parser.push(token, reply);
+  parser.finish(reply);
+  Json calls = Json::array();
+  for (const ToolCall& call : reply.tool_calls) {
+    calls.push_back({{"name", call.name}, {"arguments", parse_json(call.arguments, "a call")}});
+  }
+  return {{"content", reply.content}, {"reasoning", reply.reasoning}, {"calls", calls}};
+}
+
 Json answer(const Tokenizer& tokenizer, const Json& request) {
+  if (request.contains("reply")) return parse_reply(tokenizer, request);
   if (request.contains("decode")) {
     return tokenizer.decode(request.at("decode").get<std::vector<Token>>(), request.at("skip_special_tokens"));
   }

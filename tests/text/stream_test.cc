@@ -83,6 +83,8 @@ TEST(StopStrings, HoldsBackOnlyWhatMayBeginOne) {
   EXPECT_EQ(missed.push("ca"), "aac");
   EXPECT_EQ(missed.flush(), "a");
   EXPECT_FALSE(missed.stopped());
+
+  EXPECT_THROW(StopStrings({"\xA9"}), Error);  // It would cut a character in two.
 }
 
 std::string cut_at_stop(const std::string& text, const std::vector<std::string>& stops) {

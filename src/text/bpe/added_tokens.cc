@@ -45,9 +45,9 @@ const AddedToken* AddedTokenFinder::longest_at(const MarkedText& text, size_t at
   std::span<const AddedToken> candidates = tokens_;  // Those that are longer than `size` bytes and match that far.
   for (size_t size = 0; !candidates.empty() && at + size < text.text.size();) {
     const auto byte_of = [size](const AddedToken& token) { return static_cast<unsigned char>(token.content[size]); };
-    const auto matching =
-        std::ranges::equal_range(candidates, static_cast<unsigned char>(text.text[at + size]), {}, byte_of);
-    candidates = {matching.begin(), matching.end()};
+    const auto byte = static_cast<unsigned char>(text.text[at + size]);
+    candidates = {std::ranges::lower_bound(candidates, byte, {}, byte_of),
+                  std::ranges::upper_bound(candidates, byte, {}, byte_of)};
     for (++size; !candidates.empty() && candidates[0].content.size() == size; candidates = candidates.subspan(1)) {
       const AddedToken& token = candidates.front();
       if (marks_touching(text.untrusted, {at, at + size}).empty() || !token.is_control()) longest = &token;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -18,13 +19,19 @@ Model::Model(TokenStrings tokens, const MergeList& merges, ModelOptions options)
   for (int byte = 0; byte < 256; ++byte) {
     byte_tokens_[byte] = options_.byte_fallback ? vocabulary_.find(strformat("<0x{:02X}>", byte)) : kNoToken;
   }
+  // A batch is resolved before any of it is inserted, which lets the cache misses in the large table overlap.
+  std::array<Merge, 64> batch;
   std::string_view rest = merges.text;
-  uint32_t rank = 0;
-  for (const auto [left_size, right_size] : merges.sizes) {
-    const std::string_view both = rest.substr(0, left_size + right_size);
-    const Merge merge = {require(both.substr(0, left_size)), require(both.substr(left_size)), rank++, require(both)};
-    merges_[slot_of(merge.left, merge.right)] = merge;
-    rest.remove_prefix(both.size());
+  for (uint32_t rank = 0; rank < merges.sizes.size();) {
+    const std::span<Merge> resolved(batch.data(), std::min(batch.size(), merges.sizes.size() - rank));
+    for (Merge& merge : resolved) {
+      const auto [left_size, right_size] = merges.sizes[rank];
+      const std::string_view both = rest.substr(0, left_size + right_size);
+      merge = {require(both.substr(0, left_size)), require(both.substr(left_size)), rank++, require(both)};
+      __builtin_prefetch(&merges_[first_slot(merge.left, merge.right)]);
+      rest.remove_prefix(both.size());
+    }
+    for (const Merge& merge : resolved) merges_[slot_of(merge.left, merge.right)] = merge;
   }
 }
 
@@ -34,10 +41,13 @@ Token Model::require(std::string_view text) const {
   return token;
 }
 
-size_t Model::slot_of(Token left, Token right) const {
-  const size_t mask = merges_.size() - 1;
+size_t Model::first_slot(Token left, Token right) const {
   const uint64_t hash = (static_cast<uint64_t>(left) * kMaxTokens + right) * 0x9E3779B97F4A7C15;
-  for (size_t at = hash >> std::countl_zero(uint64_t{mask});; at = (at + 1) & mask) {
+  return hash >> std::countl_zero(uint64_t{merges_.size() - 1});
+}
+
+size_t Model::slot_of(Token left, Token right) const {
+  for (size_t at = first_slot(left, right);; at = (at + 1) & (merges_.size() - 1)) {
     const Merge& slot = merges_[at];
     if (slot.left == kNoToken || (slot.left == left && slot.right == right)) return at;
   }

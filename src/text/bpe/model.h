@@ -46,6 +46,7 @@ class Model {
   };
 
   Token require(std::string_view text) const;
+  size_t first_slot(Token left, Token right) const;
   size_t slot_of(Token left, Token right) const;
 
   Vocabulary vocabulary_;
