@@ -1,0 +1,4 @@
+add_executable(live_view_player live_view_player.cc)
+target_compile_options(live_view_player PRIVATE -O0)
+target_link_libraries(live_view_player PRIVATE stretto_terminal)
+set_target_properties(live_view_player PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
