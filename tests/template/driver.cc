@@ -8,12 +8,13 @@
 namespace stretto {
 namespace {
 
-Json answer(Json request) {
-  const std::optional<ChatTemplate> chat_template = request.contains("folder")
-                                                        ? ChatTemplate::load(request["folder"].get<std::string>())
-                                                        : ChatTemplate(request["source"].get<std::string>(), nullptr);
+Json answer(const Json& request) {
+  const std::optional<ChatTemplate> chat_template =
+      request.contains("folder") ? ChatTemplate::load(request.at("folder").get<std::string>())
+                                 : ChatTemplate(request.at("source").get<std::string>(), nullptr);
   if (!chat_template) return nullptr;
-  const MarkedText rendered = chat_template->render(request["messages"], request["tools"], request["variables"]);
+  const MarkedText rendered =
+      chat_template->render(request.at("messages"), request.at("tools"), request.at("variables"));
   Json untrusted = Json::array();
   for (const ByteRange& range : rendered.untrusted) untrusted.push_back({range.begin, range.end});
   return {{"text", rendered.text}, {"untrusted", untrusted}, {"iterates_content", chat_template->iterates_content()}};
