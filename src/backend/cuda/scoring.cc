@@ -1,0 +1,140 @@
+#include "backend/cuda/scoring.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "backend/cuda/product.h"
+#include "backend/cuda/scoring_tile.h"
+#include "base/error.h"
+
+namespace stretto::cuda {
+namespace {
+
+constexpr int kGroupWords = kGroupTokens / 32;
+
+// It stays finite when it is turned to base 2.
+float sharpness(float temperature) {
+  return temperature > 0 ? std::min(1 / temperature, std::numeric_limits<float>::max() / 2) : 0;
+}
+
+// One staged block for the masks and adjustments of a tile, so that what is staged later stays put as they change.
+class Constraints {
+ public:
+  Constraints(Queue& queue, std::span<const ScoreRequest> requests, int groups) : groups_(groups) {
+    size_t bytes = 0;
+    for (const ScoreRequest& request : requests) {
+      if (!request.allowed.empty()) bytes += sizeof(uint32_t) * groups * kGroupWords;
+      if (!request.adjustments.empty()) bytes += request.adjustments.size_bytes() + sizeof(int32_t) * (groups + 1);
+    }
+    if (bytes > 0) rest_ = queue.stage_block(bytes);
+  }
+
+  void stage(const ScoreRequest& request, RowRequest& row) {
+    if (!request.allowed.empty()) {
+      const std::span words = take(groups_ * kGroupWords, row.allowed);
+      const size_t given = std::min(words.size(), request.allowed.size());
+      std::fill(std::copy_n(request.allowed.begin(), given, words.begin()), words.end(), 0);
+    }
+    if (request.adjustments.empty()) return;
+    std::ranges::copy(request.adjustments, take(request.adjustments.size(), row.adjustments).begin());
+    const std::span starts = take(groups_ + 1, row.adjustment_starts);
+    int32_t next = 0;
+    for (int group = 0; group <= groups_; ++group) {
+      while (next < std::ssize(request.adjustments) && request.adjustments[next].token < group * kGroupTokens) ++next;
+      starts[group] = next;
+    }
+  }
+
+ private:
+  template <class T>
+  std::span<T> take(size_t count, const T*& device) {
+    device = reinterpret_cast<const T*>(rest_.device);
+    const std::span host(reinterpret_cast<T*>(rest_.host), count);
+    rest_ = {rest_.device + host.size_bytes(), rest_.host + host.size_bytes()};
+    return host;
+  }
+
+  int groups_;
+  Arena::Block rest_;
+};
+
+RowRequest row_request(const ScoreRequest& request, int tokens) {
+  STRETTO_CHECK(request.alternatives <= kMaxAlternatives);
+  const bool believes = request.belief_temperature > 0;
+  return {.soft_embedding = believes ? request.soft_embedding : nullptr,
+          .key = request.key,
+          .excluded = request.excluded,
+          .sharpness = sharpness(request.temperature),
+          .top_k = request.top_k < tokens ? request.top_k : 0,
+          .top_p = request.top_p,
+          .max_gap = request.min_p > 0 ? -request.temperature * std::log(std::min(request.min_p, 1.0F))
+                                       : std::numeric_limits<float>::infinity(),
+          .noise_weight = request.noise_weight,
+          .belief_sharpness = sharpness(request.belief_temperature),
+          .belief_top_k = believes && request.belief_top_k < tokens ? request.belief_top_k : 0,
+          .alternatives = request.alternatives};
+}
+
+void score_tile(Queue& queue, const Scoring& op) {
+  const int rows = op.hidden.count;
+  const int tokens = op.head->outputs();
+  const int groups = ceil_div(tokens, kGroupTokens);
+  const int slices = ceil_div(groups, kSliceGroups);
+
+  const Arena::Block staged = queue.stage_block(rows * sizeof(RowRequest));
+  const std::span requests(reinterpret_cast<RowRequest*>(staged.host), rows);
+  Constraints constraints(queue, op.requests, groups);
+  std::array<int32_t, kMaxTileRows> product_rows;
+  size_t product_count = 0;
+  for (int row = 0; row < rows; ++row) {
+    requests[row] = row_request(op.requests[row], tokens);
+    constraints.stage(op.requests[row], requests[row]);
+    if (requests[row].embeds_by_product()) product_rows[product_count++] = row;
+  }
+
+  Workspace workspace(queue);
+  const Rows logits = workspace.take_rows(rows, groups * kGroupTokens, Element::kF32).columns(0, tokens);
+  const ScoringTile tile{.rows = rows,
+                         .tokens = tokens,
+                         .groups = groups,
+                         .slices = slices,
+                         .soft_cap = op.soft_cap,
+                         .token_ids = op.token_ids.size > 0 ? op.token_ids.data : nullptr,
+                         .requests = reinterpret_cast<const RowRequest*>(staged.device),
+                         .logits = reinterpret_cast<float*>(logits.data),
+                         .maxima = workspace.take<GroupMaxima>(rows * groups),
+                         .sums = workspace.take<SliceSums>(rows * slices),
+                         .slice_candidates = workspace.take<uint32_t>(rows * slices),
+                         .draws = workspace.take<GroupDraw>(rows * groups),
+                         .beliefs = workspace.take<Belief>(rows),
+                         .scores = queue.claim_scores(op.first_score, rows)};
+  const PackedMatrix& head = packed(*op.head);
+  if (op.shortlist.cluster_scores) {
+    shortlist_logits(queue, tile, op.hidden, head, op.shortlist);
+  } else {
+    matmul(queue, {.x = op.hidden, .weights = op.head, .out = logits});
+  }
+  summarize_slices(queue, tile);
+  if (std::ranges::any_of(requests, &RowRequest::draws_widely)) draw_groups(queue, tile);
+  finish_rows(queue, tile, head);
+  if (product_count > 0) embed_beliefs(queue, tile, head, std::span(product_rows).first(product_count));
+}
+
+}  // namespace
+
+void score(Queue& queue, const Scoring& op) {
+  STRETTO_CHECK(std::ssize(op.requests) == op.hidden.count);
+  for (int first = 0; first < op.hidden.count; first += kMaxTileRows) {
+    const int rows = std::min(kMaxTileRows, op.hidden.count - first);
+    Scoring tile = op;
+    tile.hidden = op.hidden.slice(first, rows);
+    if (op.shortlist.cluster_scores) tile.shortlist.cluster_scores = op.shortlist.cluster_scores.slice(first, rows);
+    tile.requests = op.requests.subspan(first, rows);
+    tile.first_score += first;
+    score_tile(queue, tile);
+  }
+}
+
+}  // namespace stretto::cuda

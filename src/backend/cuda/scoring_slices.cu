@@ -1,0 +1,134 @@
+// The passes over all logits, with a warp for each slice.
+#include "backend/cuda/scoring_rows.cuh"
+
+namespace stretto::cuda {
+namespace {
+
+constexpr int kThreads = kSliceWarps * kWarpSize;
+
+__global__ void __launch_bounds__(kThreads) summarize_kernel(ScoringTile tile) {
+  release_next_kernel();
+  const int row = blockIdx.y;
+  const int slice = slice_of_warp();
+  const int lane = threadIdx.x % kWarpSize;
+  const RowReader reader(tile, row);
+  await_inputs();
+  if (slice >= tile.slices) return;
+
+  const int first_group = slice * kSliceGroups;
+  float4 fetched[kSliceGroups];
+#pragma unroll
+  for (int i = 0; i < kSliceGroups; ++i) fetched[i] = reader.fetch(first_group + i);
+  LaneValues z[kSliceGroups];
+  GroupMaxima own{};  // Lane i keeps group i's.
+#pragma unroll
+  for (int i = 0; i < kSliceGroups; ++i) {
+    z[i] = reader.logits(first_group + i, fetched[i]);
+    const uint32_t logit = __reduce_max_sync(kAllLanes, ordered(z[i].largest()));
+    if (lane == i) own = {logit, logit};
+  }
+  if (reader.request.constrained()) {
+#pragma unroll
+    for (int i = 0; i < kSliceGroups; ++i) {
+      const uint32_t candidate = __reduce_max_sync(kAllLanes, ordered(reader.candidates(z[i]).largest()));
+      if (lane == i) own.candidate = candidate;
+    }
+  }
+  if (lane < kSliceGroups && first_group + lane < tile.groups)
+    tile.maxima[row * tile.groups + first_group + lane] = own;
+
+  SliceSums sums{from_ordered(__reduce_max_sync(kAllLanes, own.logit)), 0, 0, 0};
+#pragma unroll
+  for (const LaneValues& group : z) {
+#pragma unroll
+    for (const float value : group.values) sums.softmax += Weight(value, sums.largest, 1).value;
+  }
+  sums.softmax = warp_sum(sums.softmax);
+  if (reader.request.belief_sharpness > 0 && reader.request.belief_top_k == 0) {
+#pragma unroll
+    for (const LaneValues& group : z) {
+#pragma unroll
+      for (const float value : group.values) {
+        const Weight weight(value, sums.largest, reader.request.belief_sharpness);
+        sums.belief += weight.value;
+        sums.surprise = fmaf(weight.value, weight.log2, sums.surprise);
+      }
+    }
+    sums.belief = warp_sum(sums.belief);
+    sums.surprise = -std::numbers::ln2_v<float> * warp_sum(sums.surprise);
+  }
+  const uint32_t candidate = __reduce_max_sync(kAllLanes, own.candidate);
+  if (lane != 0) return;
+  tile.sums[row * tile.slices + slice] = sums;
+  tile.slice_candidates[row * tile.slices + slice] = candidate;
+}
+
+__device__ GroupDraw draw_group(const RowReader& reader, int group, float4 fetched, float best) {
+  const LaneValues candidates = reader.candidates(reader.logits(group, fetched));
+  uint64_t own = 0;
+  float winner = kImpossible;
+  uint64_t mass = 0;
+#pragma unroll
+  for (int i = 0; i < kLaneTokens; ++i) {
+    const float value = candidates.values[i];
+    if (value == kImpossible) continue;
+    if (const uint64_t noisy = reader.noisy_rank(candidates.first + i, value, best); noisy > own) {
+      own = noisy;
+      winner = value;
+    }
+    if (reader.request.top_p < 1) mass += Weight(value, best, reader.request.sharpness).mass();
+  }
+  const uint64_t top = warp_best(own);
+  return {top, reader.request.top_p < 1 ? warp_mass(mass) : 0,
+          __reduce_max_sync(kAllLanes, own == top ? ordered(winner) : 0)};
+}
+
+// The best candidate passes every filter, so a group that no noise can lift above it is never read.
+__global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile) {
+  release_next_kernel();
+  const int row = blockIdx.y;
+  const int slice = slice_of_warp();
+  const int lane = threadIdx.x % kWarpSize;
+  const RowReader reader(tile, row);
+  const RowRequest& request = reader.request;
+  await_inputs();
+  if (slice >= tile.slices || !request.draws_widely()) return;
+
+  const int first_group = slice * kSliceGroups;
+  const bool owns_group = lane < kSliceGroups && first_group + lane < tile.groups;
+  const int own_index = row * tile.groups + first_group + lane;
+  const float own_largest = owns_group ? from_ordered(tile.maxima[own_index].candidate) : kImpossible;
+  uint32_t largest = 0;
+  for (int i = lane; i < tile.slices; i += kWarpSize)
+    largest = max(largest, tile.slice_candidates[row * tile.slices + i]);
+  const float best = from_ordered(__reduce_max_sync(kAllLanes, largest));
+  const float reach =
+      fmaxf(fabsf(request.noise_weight) * (kMaxGumbel - kMinGumbel), request.top_p < 1 ? kMasslessGap : 0);
+
+  GroupDraw own{};
+  unsigned pending = __ballot_sync(kAllLanes, (best - own_largest) * request.sharpness <= reach);
+  float4 next = pending == 0 ? float4{} : reader.fetch(first_group + __ffs(pending) - 1);
+  while (pending != 0) {
+    const int i = __ffs(pending) - 1;
+    const float4 fetched = next;
+    pending &= pending - 1;
+    if (pending != 0) next = reader.fetch(first_group + __ffs(pending) - 1);
+    const GroupDraw draw = draw_group(reader, first_group + i, fetched, best);
+    if (lane == i) own = draw;
+  }
+  if (owns_group) tile.draws[own_index] = own;
+}
+
+dim3 slice_grid(const ScoringTile& tile) { return dim3(ceil_div(tile.slices, kSliceWarps), tile.rows); }
+
+}  // namespace
+
+void summarize_slices(Queue& queue, const ScoringTile& tile) {
+  queue.launch("summarize_slices", summarize_kernel, slice_grid(tile), kThreads, 0, tile);
+}
+
+void draw_groups(Queue& queue, const ScoringTile& tile) {
+  queue.launch("draw_groups", draw_kernel, slice_grid(tile), kThreads, 0, tile);
+}
+
+}  // namespace stretto::cuda
