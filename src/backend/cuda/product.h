@@ -7,6 +7,12 @@
 
 namespace stretto::cuda {
 
+// Whether products can read `x`.
+bool is_aligned_operand(const Rows& x);
+
+// PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
+int choose_splits(const Device& device, const PackedMatrix& weights);
+
 void matmul(Queue& queue, const Matmul& op);
 
 // Some rows that are multiplied with one matrix of a bank.

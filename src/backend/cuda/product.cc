@@ -1,0 +1,167 @@
+// Chooses how a product is cut up. Only the splits along the inputs touch the arithmetic, and they are fixed at load.
+#include "backend/cuda/product.h"
+
+#include <cudaTypedefs.h>
+
+#include <algorithm>
+#include <limits>
+#include <span>
+
+#include "backend/cuda/product_kernel.h"
+#include "base/error.h"
+
+namespace stretto::cuda {
+namespace {
+
+constexpr int kMaxSplits = 4;
+constexpr int kMinSplitBlocks = 8;
+constexpr int kSplitPercent = 100;
+
+// Narrow tiles take under half of a multiprocessor's shared memory, so that two kernels overlap.
+constexpr int kMaxNarrowRows = 64;
+constexpr int kNarrowSharedBytes = 110 * 1024;
+constexpr int kNarrowBlocks = 2;
+constexpr int kMaxStages = 16;
+constexpr int kPrefetchBytes = 0;
+constexpr int kReleaseAt = 2;
+constexpr int kEvict = 1;
+
+struct Tiling {
+  int tile_rows = 0;
+  bool spread = false;
+};
+
+std::span<const int> tile_row_choices(const Device& device) {
+  return device.hopper ? std::span<const int>(kSm90TileRows) : std::span<const int>(kSm80TileRows);
+}
+
+// A rough count of cycles, good enough to rank tilings.
+double estimate_cycles(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
+  constexpr double kL2BytesPerCycle = 45;  // For one multiprocessor.
+  constexpr double kCyclesPerRow = 4;      // Of the tensor cores, for one block.
+  constexpr double kMeetingCycles = 2500;
+  const int parts = tiling.spread ? weights.splits : 1;
+  const int items = weights.tiles * ceil_div(rows, tiling.tile_rows) * parts;
+  const double block = std::max(kCyclesPerRow * std::max(tiling.tile_rows, kMaxNarrowRows),
+                                stage_bytes(weights.block_bytes, tiling.tile_rows) / kL2BytesPerCycle);
+  const double tile_transfer = sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
+  const double ending = tiling.spread ? (weights.splits + 2) * tile_transfer + kMeetingCycles
+                                      : (2 * weights.splits - 1) * tile_transfer;
+  return ceil_div(items, device.multiprocessors) * (block * weights.blocks / parts + ending);
+}
+
+Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows) {
+  Tiling best;
+  double best_cycles = std::numeric_limits<double>::infinity();
+  for (const int tile_rows : tile_row_choices(device)) {
+    if (tile_rows < std::min(rows, 32)) continue;
+    const bool idles = weights.tiles * ceil_div(rows, tile_rows) < device.multiprocessors;
+    for (const bool spread : {false, true}) {
+      if (spread && (weights.splits == 1 || !idles)) continue;
+      const double cycles = estimate_cycles(device, weights, rows, {tile_rows, spread});
+      if (cycles >= best_cycles) continue;
+      best = {tile_rows, spread};
+      best_cycles = cycles;
+    }
+    if (tile_rows >= rows) break;
+  }
+  return best;
+}
+
+// Asking the runtime for the driver's function keeps the program free of a link to the driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+        "find cuTensorMapEncodeTiled");
+  STRETTO_CHECK(function != nullptr);
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+CUtensorMap map_rows(const Rows& x, int tile_rows) {
+  static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_map_encoder();
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.width), static_cast<cuuint64_t>(x.count)};
+  const cuuint64_t stride = x.stride * element_bytes(x.element);
+  const cuuint32_t box[] = {kBlockColumns, static_cast<cuuint32_t>(tile_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map{};
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, x.data, sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  STRETTO_CHECK(status == CUDA_SUCCESS);
+  return map;
+}
+
+void launch_product(Queue& queue, const char* name, Product product, int tile_rows) {
+  const Device& device = queue.device();
+  const PackedMatrix& weights = product.weights;
+  const Rows& out = product.out;
+  STRETTO_CHECK(is_aligned_operand(product.x) && product.x.width == weights.inputs && out.width == weights.outputs);
+  STRETTO_CHECK(!product.accumulate || out.element == Element::kF32);
+  product.paired_out = !weights.gated && out.width % 2 == 0 && out.stride % 2 == 0 &&
+                       reinterpret_cast<uintptr_t>(out.data) % (2 * element_bytes(out.element)) == 0;
+
+  const bool narrow = tile_rows <= kMaxNarrowRows;
+  const int items = weights.tiles * product.row_tiles * (product.spread ? weights.splits : 1);
+  const int most = device.multiprocessors * (narrow || !device.hopper ? kNarrowBlocks : 1);
+  const int grid = ceil_div(items, ceil_div(items, most));
+  Workspace workspace(queue);
+  if (weights.splits > 1) {
+    product.partials = workspace.take<float>(static_cast<size_t>(product.spread ? items : grid) * kTileRows * tile_rows);
+    product.counters = queue.counters();
+  }
+
+  const int stage = stage_bytes(weights.block_bytes, tile_rows);
+  if (!device.hopper) {
+    const auto kernel = sm80_product_kernel(weights.packing, tile_rows);
+    return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, product);
+  }
+  const int shared_bytes = narrow ? kNarrowSharedBytes : device.shared_bytes;
+  product.stages = std::min(shared_bytes / (stage + kSm90BarrierBytes), kMaxStages);
+  product.prefetch_blocks = kPrefetchBytes / grid / weights.block_bytes;
+  product.release_at = kReleaseAt;
+  product.evict = kEvict && (product.row_tiles == 1 || product.groups.groups != nullptr) && narrow;
+  const auto kernel = sm90_product_kernel(weights.packing, tile_rows);
+  queue.launch(name, kernel.function, grid, kernel.threads, product.stages * (stage + kSm90BarrierBytes), product,
+               map_rows(product.x, tile_rows));
+}
+
+}  // namespace
+
+bool is_aligned_operand(const Rows& x) {
+  return x.element == Element::kBf16 && reinterpret_cast<uintptr_t>(x.data) % 16 == 0 && x.stride % 8 == 0;
+}
+
+int choose_splits(const Device& device, const PackedMatrix& weights) {
+  const int wanted = std::min(device.multiprocessors * kSplitPercent / 100 / weights.tiles, weights.blocks / kMinSplitBlocks);
+  return std::clamp(wanted, 1, kMaxSplits);
+}
+
+void matmul(Queue& queue, const Matmul& op) {
+  if (op.x.count == 0) return;
+  const PackedMatrix& weights = packed(*op.weights);
+  const Tiling tiling = choose_tiling(queue.device(), weights, op.x.count);
+  launch_product(queue, weights.gated ? "gated product" : "product",
+                 {.weights = weights,
+                  .x = op.x,
+                  .out = op.out,
+                  .row_tiles = ceil_div(op.x.count, tiling.tile_rows),
+                  .scale = op.scale,
+                  .accumulate = op.accumulate,
+                  .spread = tiling.spread},
+                 tiling.tile_rows);
+}
+
+int group_rows(const Device& device, int typical_rows) {
+  const std::span<const int> choices = tile_row_choices(device);
+  // A little room above the mean spares most matrices a second group.
+  const auto roomy = std::ranges::lower_bound(choices, typical_rows + typical_rows / 4);
+  return roomy == choices.end() ? choices.back() : *roomy;
+}
+
+void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out) {
+  STRETTO_CHECK(bank.splits == 1);
+  launch_product(queue, bank.gated ? "experts gated product" : "experts product",
+                 {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity}, groups.max_rows);
+}
+
+}  // namespace stretto::cuda

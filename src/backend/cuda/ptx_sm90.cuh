@@ -1,0 +1,129 @@
+// Instructions of sm_90a: barriers in shared memory, bulk copies, and wgmma.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace stretto::cuda {
+
+// Barriers are named by their shared address.
+__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Shows new barriers to the copy engine.
+__device__ __forceinline__ void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives, and holds the phase open until copies have brought `bytes`.
+__device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Waits for the end of the phase of this parity. A new barrier counts as having ended an odd one.
+__device__ __forceinline__ void await_phase(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "again:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// What L2 should do with the lines of a copy.
+__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Copies the map's box from (row, column); what lies outside the tensor arrives as zeros.
+__device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int row, int column, uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+}
+
+// Describes to wgmma 16 columns of swizzled rows of 128 bytes: groups of eight rows lie 1,024 bytes apart.
+__device__ __forceinline__ uint64_t describe_operand(uint32_t address, int step) {
+  constexpr uint64_t kLayout = 1ULL << 62 | (1024ULL >> 4) << 32;
+  return kLayout | ((address >> 4) + 2 * step);
+}
+
+// Keeps the compiler from moving its own uses of the sums across this point.
+template <int kRuns>
+__device__ __forceinline__ void pin(float (&sums)[kRuns][4]) {
+#pragma unroll
+  for (int j = 0; j < kRuns; ++j) {
+    asm volatile("" : "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])::"memory");
+  }
+}
+
+__device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void await_wgmma() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// wgmma(sums, a, b) starts sums[64, N] += a[64, 16] . b[N, 16]^T, with `a` described or in registers. Inline PTX needs
+// every register spelled out.
+// clang-format off
+#define STRETTO_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define STRETTO_NAMES_32 STRETTO_NAMES_16 \
+  ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define STRETTO_NAMES_64 STRETTO_NAMES_32 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define STRETTO_NAMES_128 STRETTO_NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
+  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define STRETTO_NAMES_256 STRETTO_NAMES_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
+  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
+  "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
+  "%123, %124, %125, %126, %127"
+#define STRETTO_SUMS_8(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
+#define STRETTO_SUMS_16(j) STRETTO_SUMS_8(j), STRETTO_SUMS_8(j + 1)
+#define STRETTO_SUMS_32(j) STRETTO_SUMS_16(j), STRETTO_SUMS_16(j + 2)
+#define STRETTO_SUMS_64(j) STRETTO_SUMS_32(j), STRETTO_SUMS_32(j + 4)
+#define STRETTO_SUMS_128(j) STRETTO_SUMS_64(j), STRETTO_SUMS_64(j + 8)
+#define STRETTO_SUMS_256(j) STRETTO_SUMS_128(j), STRETTO_SUMS_128(j + 16)
+#define STRETTO_WGMMA(N, B, DESCRIBED_A, REGISTER_A)                                                       \
+  __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, "      \
+                 DESCRIBED_A ", " B ", 1, 1, 1, 0, 0;"                                                     \
+                 : STRETTO_SUMS_##N(0) : "l"(b), "l"(a));                                                  \
+  }                                                                                                        \
+  __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, {"     \
+                 REGISTER_A "}, " B ", 1, 1, 1, 0;"                                                        \
+                 : STRETTO_SUMS_##N(0) : "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));              \
+  }
+STRETTO_WGMMA(16, "%8", "%9", "%9, %10, %11, %12")
+STRETTO_WGMMA(32, "%16", "%17", "%17, %18, %19, %20")
+STRETTO_WGMMA(64, "%32", "%33", "%33, %34, %35, %36")
+STRETTO_WGMMA(128, "%64", "%65", "%65, %66, %67, %68")
+STRETTO_WGMMA(256, "%128", "%129", "%129, %130, %131, %132")
+// clang-format on
+
+}  // namespace stretto::cuda
