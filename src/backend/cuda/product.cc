@@ -45,8 +45,8 @@ double estimate_cycles(const Device& device, const PackedMatrix& weights, int ro
   const double block = std::max(kCyclesPerRow * std::max(tiling.tile_rows, kMaxNarrowRows),
                                 stage_bytes(weights.block_bytes, tiling.tile_rows) / kL2BytesPerCycle);
   const double tile_transfer = sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
-  const double ending = tiling.spread ? (weights.splits + 2) * tile_transfer + kMeetingCycles
-                                      : (2 * weights.splits - 1) * tile_transfer;
+  const double ending =
+      tiling.spread ? (weights.splits + 2) * tile_transfer + kMeetingCycles : (2 * weights.splits - 1) * tile_transfer;
   return ceil_div(items, device.multiprocessors) * (block * weights.blocks / parts + ending);
 }
 
@@ -84,9 +84,9 @@ CUtensorMap map_rows(const Rows& x, int tile_rows) {
   const cuuint32_t box[] = {kBlockColumns, static_cast<cuuint32_t>(tile_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, x.data, sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, x.data, sizes, &stride, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   STRETTO_CHECK(status == CUDA_SUCCESS);
   return map;
 }
@@ -106,7 +106,8 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
   const int grid = ceil_div(items, ceil_div(items, most));
   Workspace workspace(queue);
   if (weights.splits > 1) {
-    product.partials = workspace.take<float>(static_cast<size_t>(product.spread ? items : grid) * kTileRows * tile_rows);
+    product.partials =
+        workspace.take<float>(static_cast<size_t>(product.spread ? items : grid) * kTileRows * tile_rows);
     product.counters = queue.counters();
   }
 
@@ -132,7 +133,8 @@ bool is_aligned_operand(const Rows& x) {
 }
 
 int choose_splits(const Device& device, const PackedMatrix& weights) {
-  const int wanted = std::min(device.multiprocessors * kSplitPercent / 100 / weights.tiles, weights.blocks / kMinSplitBlocks);
+  const int wanted =
+      std::min(device.multiprocessors * kSplitPercent / 100 / weights.tiles, weights.blocks / kMinSplitBlocks);
   return std::clamp(wanted, 1, kMaxSplits);
 }
 
@@ -161,7 +163,8 @@ int group_rows(const Device& device, int typical_rows) {
 void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out) {
   STRETTO_CHECK(bank.splits == 1);
   launch_product(queue, bank.gated ? "experts gated product" : "experts product",
-                 {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity}, groups.max_rows);
+                 {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity},
+                 groups.max_rows);
 }
 
 }  // namespace stretto::cuda

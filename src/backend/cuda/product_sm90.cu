@@ -18,7 +18,7 @@ constexpr bool borrows_registers(int tile_rows) { return tile_rows == 256; }
 constexpr int block_threads(int tile_rows) {
   return kTileThreads + (borrows_registers(tile_rows) ? kWarpgroupThreads : kWarpSize);
 }
-constexpr int resident_blocks(int tile_rows) { return tile_rows <= 32 ? 3 : tile_rows == 64 ? 2 : 1; }
+constexpr int resident_blocks(int tile_rows) { return tile_rows == 16 ? 3 : tile_rows <= 64 ? 2 : 1; }
 
 #if __CUDA_ARCH__ == 900
 
@@ -33,7 +33,9 @@ class Ring {
 
   __device__ const std::byte* weights() const { return shared_ + stage_ * stage_bytes_; }
   __device__ uint32_t x() const { return shared_address(weights()) + x_offset_; }
-  __device__ uint32_t full() const { return shared_address(shared_) + stages_ * stage_bytes_ + stage_ * kSm90BarrierBytes; }
+  __device__ uint32_t full() const {
+    return shared_address(shared_) + stages_ * stage_bytes_ + stage_ * kSm90BarrierBytes;
+  }
   __device__ uint32_t free() const { return full() + kSm90BarrierBytes / 2; }
   __device__ void await_full() const { await_phase(full(), parity_); }
   __device__ void await_free() const { await_phase(free(), parity_ ^ 1); }

@@ -40,7 +40,8 @@ __device__ __forceinline__ Item find_item(const Product& product, int index) {
   const int first_split = product.spread ? index % weights.splits : 0;
   const int first_row = pair % product.row_tiles * kRows;
   const int rows = min(kRows, product.x.count - first_row);
-  return {index, pair / product.row_tiles, first_row, rows, first_split, product.spread ? first_split + 1 : weights.splits};
+  return {
+      index, pair / product.row_tiles, first_row, rows, first_split, product.spread ? first_split + 1 : weights.splits};
 }
 
 __device__ __forceinline__ int split_start(const PackedMatrix& weights, int split) {

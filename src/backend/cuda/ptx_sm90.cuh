@@ -49,8 +49,11 @@ __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
 }
 
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
 }
 
 __device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
@@ -63,8 +66,11 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 
 // Copies the map's box from (row, column); what lies outside the tensor arrives as zeros.
 __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, int row, int column, uint32_t barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
 }
 
 // Describes to wgmma 16 columns of swizzled rows of 128 bytes: groups of eight rows lie 1,024 bytes apart.

@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "backend/cuda/weight_formats.cuh"
+#include "base/dequantize.h"
 #include "base/error.h"
+#include "base/floats.h"
 
 namespace stretto::cuda {
 namespace {
@@ -49,7 +51,7 @@ __device__ float read_float(const ByteRows& plane, FloatType type, int row, int 
 }
 
 __device__ uint32_t read_code(const Piece& piece, int row, int column) {
-  if (piece.format == WeightFormat::kAffine8 || piece.format == WeightFormat::kFp8) {
+  if (value_bits(piece.format) == 8) {
     return read_bytes(piece.values, row, column, 1);
   }
   return read_bytes(piece.values, row, column / 2, 1) >> column % 2 * 4 & 0xF;
@@ -179,23 +181,6 @@ PackedMatrix plan_layout(std::span<const MatrixSource* const> sources) {
   return matrix;
 }
 
-size_t value_row_bytes(const WeightView& view) {
-  const size_t cols = view.cols;
-  switch (view.format) {
-    case WeightFormat::kF32: return cols * 4;
-    case WeightFormat::kBf16:
-    case WeightFormat::kF16: return cols * 2;
-    case WeightFormat::kAffine8:
-    case WeightFormat::kFp8: return cols;
-    default: return ceil_div<size_t>(cols, 2);
-  }
-}
-
-size_t float_bytes(FloatType type) {
-  if (type == FloatType::kE4m3) return 1;
-  return type == FloatType::kF32 ? 4 : 2;
-}
-
 // Copies the bytes that the rows span, which are few if the rows overlap.
 ByteRows upload_rows(Queue& queue, Workspace& workspace, const ByteRows& plane, int first, int rows, size_t row_bytes) {
   const size_t extent = (rows - 1) * plane.stride + row_bytes;
@@ -206,9 +191,10 @@ ByteRows upload_rows(Queue& queue, Workspace& workspace, const ByteRows& plane, 
 
 void repack_view(Queue& queue, const WeightView& view, const PackedMatrix& matrix, int first_row) {
   const bool affine = view.format == WeightFormat::kAffine4 || view.format == WeightFormat::kAffine8;
-  const bool scaled = affine || view.format == WeightFormat::kFp8 || view.format == WeightFormat::kNvfp4;
+  const bool scaled = is_quantized(view.format);
   const int group_size = scaled && view.format != WeightFormat::kFp8 ? view.group_size : view.cols;
   const size_t scale_bytes = ceil_div(view.cols, group_size) * float_bytes(view.scale_type);
+  const size_t value_bytes = ceil_div(view.cols * value_bits(view.format), 8);
   const int row_step = matrix.gated ? 2 : 1;
   const int piece_rows = static_cast<int>(kUploadBytes / std::max<size_t>(view.values.stride, 1)) + 1;
   for (int first = 0; first < view.rows; first += piece_rows) {
@@ -218,7 +204,7 @@ void repack_view(Queue& queue, const WeightView& view, const PackedMatrix& matri
         .format = view.format,
         .group_size = group_size,
         .scale_type = view.scale_type,
-        .values = upload_rows(queue, workspace, view.values, first, rows, value_row_bytes(view)),
+        .values = upload_rows(queue, workspace, view.values, first, rows, value_bytes),
         .scales = scaled ? upload_rows(queue, workspace, view.scales, first, rows, scale_bytes) : ByteRows{},
         .biases = affine ? upload_rows(queue, workspace, view.biases, first, rows, scale_bytes) : ByteRows{},
         .global_scale = view.global_scale,

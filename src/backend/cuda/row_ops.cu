@@ -68,7 +68,7 @@ __global__ void combine_kernel(Combine op) {
   if (column >= op.out.width) return;
   float value = op.a_scale * load_element(op.a, thread_row(), column);
   if (op.b.data != nullptr) value += op.b_scale * load_element(op.b, thread_row(), column);
-  store_element(op.out, thread_row(), column, value);
+  store_element(op.out, thread_row(), column, value < op.low ? op.low : value > op.high ? op.high : value);
 }
 
 __global__ void gate_kernel(Gate op) {
@@ -160,8 +160,9 @@ __global__ void __launch_bounds__(kMaxNormThreads, 3) norm_kernel(Norm op) {
       const float4 v = values[i];
       const float4 w = weights[i];
       const float4 r = load_quad<kAligned>(residual, column, op.group, 0);
-      store_quad<kAligned>(op.out, row, first + column, first + op.group,
-                           {result(v.x, w.x, r.x), result(v.y, w.y, r.y), result(v.z, w.z, r.z), result(v.w, w.w, r.w)});
+      store_quad<kAligned>(
+          op.out, row, first + column, first + op.group,
+          {result(v.x, w.x, r.x), result(v.y, w.y, r.y), result(v.z, w.z, r.z), result(v.w, w.w, r.w)});
     }
   }
 }

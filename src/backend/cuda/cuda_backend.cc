@@ -1,0 +1,122 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include <cstdlib>
+#include <string_view>
+#include <utility>
+
+#include "backend/cuda/attention.h"
+#include "backend/cuda/delta_net.h"
+#include "backend/cuda/experts.h"
+#include "backend/cuda/probe.h"
+#include "backend/cuda/product.h"
+#include "backend/cuda/queue.h"
+#include "backend/cuda/repack.h"
+#include "backend/cuda/row_ops.h"
+#include "backend/cuda/scoring.h"
+#include "base/error.h"
+
+namespace stretto {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(cuda::Device device, bool profile) : queue_(std::move(device), profile) {}
+
+  std::string description() const override { return queue_.device().name; }
+  Element operand() const override { return Element::kBf16; }
+
+  size_t available_bytes() const override { return cuda::free_device_bytes(); }
+  Buffer allocate(size_t bytes) override { return cuda::allocate_device(bytes); }
+  void upload(std::span<const std::byte> host, std::byte* device) override { copy(host.data(), device, host.size()); }
+  void download(const std::byte* device, std::span<std::byte> host) override { copy(device, host.data(), host.size()); }
+
+  void copy(const std::byte* from, std::byte* to, size_t bytes) override {
+    if (bytes > 0) complete(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream()), "copy memory");
+  }
+
+  void zero(std::byte* device, size_t bytes) override {
+    if (bytes > 0) complete(cudaMemsetAsync(device, 0, bytes, queue_.stream()), "clear memory");
+  }
+
+  std::unique_ptr<Matrix> load(const MatrixSource& source) override {
+    const MatrixSource* const sources[] = {&source};
+    cuda::PackedWeights weights = cuda::repack(queue_, sources);
+    weights.matrix.splits = cuda::choose_splits(queue_.device(), weights.matrix);
+    return std::make_unique<cuda::DeviceMatrix>(std::move(weights));
+  }
+
+  std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) override {
+    return cuda::load_experts(queue_, experts);
+  }
+
+  size_t page_layer_bytes(const AttentionShape& shape) const override { return cuda::page_layer_bytes(shape); }
+  size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override { return cuda::delta_net_layer_bytes(shape); }
+
+  const std::byte* stage_bytes(std::span<const std::byte> host) override { return queue_.stage(host); }
+
+  void embed(const Matrix& table, DeviceSpan<const Token> tokens, float scale, Rows out) override {
+    cuda::embed(queue_, table, tokens, scale, out);
+  }
+
+  void gather(DeviceSpan<const float* const> from, Rows out) override { cuda::gather(queue_, from, out); }
+  void scatter(Rows x, DeviceSpan<float* const> to, int offset) override { cuda::scatter(queue_, x, to, offset); }
+
+  void rotary_angles(DeviceSpan<const int32_t> positions, Rows frequencies, float magnitude, Rows out) override {
+    cuda::rotary_angles(queue_, positions, frequencies, magnitude, out);
+  }
+
+  void norm(const Norm& op) override { cuda::norm(queue_, op); }
+  void combine(const Combine& op) override { cuda::combine(queue_, op); }
+  void gate(const Gate& op) override { cuda::gate(queue_, op); }
+  void matmul(const Matmul& op) override { cuda::matmul(queue_, op); }
+  void experts(const Experts& op) override { cuda::experts(queue_, op); }
+
+  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
+                                      std::span<const KeyRow> rows) override {
+    return cuda::plan_attention(queue_, shape, segments, rows);
+  }
+
+  void attention(const Attention& op) override { cuda::attention(queue_, op); }
+  void delta_net(const DeltaNet& op) override { cuda::delta_net(queue_, op); }
+  void score(const Scoring& op) override { cuda::score(queue_, op); }
+
+  std::span<const Score> finish() override { return queue_.finish(); }
+  void abandon() noexcept override { queue_.abandon(); }
+
+  double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(queue_.device(), queue_.stream()); }
+
+ private:
+  void complete(cudaError_t started, const char* action) {
+    cuda::check(started, action);
+    cuda::check(cudaStreamSynchronize(queue_.stream()), action);
+  }
+
+  cuda::Queue queue_;
+};
+
+// Whether an environment variable is set to the one value that it takes.
+bool switched_on(const char* variable, std::string_view value) {
+  const char* found = std::getenv(variable);
+  if (found == nullptr || *found == '\0') return false;
+  if (found != value) reject("{} is '{}'; expected '{}' or nothing", variable, found, value);
+  return true;
+}
+
+}  // namespace
+
+bool cuda_available() {
+  try {
+    cuda::find_device(false);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::unique_ptr<Backend> make_cuda_backend() {
+  const bool portable = switched_on("STRETTO_CUDA_KERNELS", "sm80");
+  const bool profile = switched_on("STRETTO_CUDA_PROFILE", "1");
+  return std::make_unique<CudaBackend>(cuda::find_device(portable), profile);
+}
+
+}  // namespace stretto
