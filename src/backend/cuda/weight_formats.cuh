@@ -49,8 +49,17 @@ __device__ __forceinline__ uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c)
 }
 
 __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) { return fma_bf16(a, b, 0x80008000); }
-__device__ __forceinline__ uint32_t both_low(uint32_t pair) { return __byte_perm(pair, 0, 0x1010); }
-__device__ __forceinline__ uint32_t both_high(uint32_t pair) { return __byte_perm(pair, 0, 0x3232); }
+
+// Written as moves of halves, these two fold into the instruction that uses them.
+__device__ __forceinline__ uint32_t both_low(uint32_t pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+  return pair;
+}
+
+__device__ __forceinline__ uint32_t both_high(uint32_t pair) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+  return pair;
+}
 
 // Register `index` of the A operand of `step`: two neighbouring columns of row index % 2, in the step's half index / 2.
 // With 8 bits, `codes` is the thread's word 2 * step + index / 2, a byte for each value in turn. With 4 bits it is
