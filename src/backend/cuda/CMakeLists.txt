@@ -1,5 +1,8 @@
 find_package(CUDAToolkit REQUIRED)
 
+# CMake 3.25 does not know that nvcc takes C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu)
 stretto_layer(cuda SOURCES ${sources} LINKS stretto_base CUDA::cudart_static)
 
