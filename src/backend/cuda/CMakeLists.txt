@@ -6,5 +6,8 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 file(GLOB sources CONFIGURE_DEPENDS *.cc *.cu)
 stretto_layer(cuda SOURCES ${sources} LINKS stretto_base CUDA::cudart_static)
 
+# Tensor maps are passed by value, which draws a note about an ABI change in GCC 4.6.
+target_compile_options(stretto_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>")
+
 # As on the host, a multiply and an add are fused only where the source says fmaf.
 target_compile_options(stretto_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
