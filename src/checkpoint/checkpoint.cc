@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/home.h"
 #include "checkpoint/hub/http.h"
 #include "checkpoint/hub/snapshot.h"
 #include "checkpoint/names.h"

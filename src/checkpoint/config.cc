@@ -100,6 +100,8 @@ Config Config::parse(std::string_view text, std::string name) {
 
 bool Config::has(std::string_view key) const { return member(*json_, key) != nullptr; }
 
+bool Config::is_null(std::string_view key) const { return json_->contains(key) && !has(key); }
+
 template <class T>
 std::optional<T> Config::find(std::string_view key) const {
   const Json* value = member(*json_, key);

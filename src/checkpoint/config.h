@@ -21,6 +21,7 @@ class Config {
   static Config parse(std::string_view text, std::string name);
 
   bool has(std::string_view key) const;
+  bool is_null(std::string_view key) const;  // Present, and null.
   template <class T>
   std::optional<T> find(std::string_view key) const;
   template <class T>

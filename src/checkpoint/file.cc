@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <random>
 
 #include "base/error.h"
@@ -66,13 +65,6 @@ bool is_file(const fs::path& path) {
 bool is_folder(const fs::path& path) {
   std::error_code ignored;
   return fs::is_directory(path, ignored);
-}
-
-fs::path expand_home(std::string_view path) {
-  if (path != "~" && !path.starts_with("~/")) return path;
-  const char* home = std::getenv("HOME");
-  if (home == nullptr) fail("cannot find {}: HOME is not set", path);
-  return home + std::string(path.substr(1));
 }
 
 // O_NONBLOCK keeps a named pipe from stalling the call; it has no effect on a regular file.

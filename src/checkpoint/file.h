@@ -31,9 +31,6 @@ std::optional<uint64_t> size_of(const std::filesystem::path& path);
 bool is_file(const std::filesystem::path& path);
 bool is_folder(const std::filesystem::path& path);
 
-// Replaces a leading "~" with the home folder.
-std::filesystem::path expand_home(std::string_view path);
-
 // An open regular file.
 class File {
  public:

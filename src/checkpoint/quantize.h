@@ -1,5 +1,5 @@
-// Quantizing a checkpoint, to kFp8, kAffine8 or kAffine4. Routers, the vision tower and matrices whose width does not
-// fit the format stay as they are. A source that is already quantized is refused.
+// Quantizing a checkpoint, to kFp8, kAffine8 or kAffine4. Routers, the vision tower, matrices whose width does not
+// fit the format, and for FP8 the embedding table, stay as they are. A source that is already quantized is refused.
 #pragma once
 
 #include <filesystem>

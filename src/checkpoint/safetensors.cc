@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 #include "base/floats.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr uint64_t kAlignment = 64;
 
 std::optional<Shape> sizes_at(const Json& entry, std::string_view key) {
   const auto list = entry.find(key);
@@ -80,6 +82,49 @@ TensorMap parse_safetensors(std::span<const std::byte> file, std::string_view na
   }
   check_tiling(tensors, data, name);
   return tensors;
+}
+
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vector<TensorDeclaration> tensors)
+    : file_(path, File::Mode::kWrite) {
+  const auto bytes = [](const TensorDeclaration& tensor) {
+    return tensor_bytes(tensor.type, tensor.shape).value_or(0);
+  };
+  // The format allows no padding, so the tensors with the roundest sizes go first, which aligns them all.
+  std::ranges::stable_sort(tensors, std::greater(), [&](const TensorDeclaration& tensor) {
+    return std::countr_zero(bytes(tensor) | kAlignment);
+  });
+  Json::object_t entries;
+  entries.reserve(tensors.size() + 1);
+  entries.emplace_back("__metadata__", Json{{"format", "pt"}});
+  uint64_t end = 0;
+  for (const TensorDeclaration& tensor : tensors) {
+    const uint64_t begin = std::exchange(end, end + bytes(tensor));
+    if (!unwritten_.emplace(tensor.name, Unwritten{begin, end}).second) {
+      fail("two tensors would be named {}", printable(tensor.name));
+    }
+    entries.emplace_back(
+        tensor.name, Json{{"dtype", dtype_name(tensor.type)}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}});
+  }
+  std::string header = std::string(kLengthBytes, '\0') + dump_json(std::move(entries));
+  data_offset_ = (header.size() + kAlignment - 1) / kAlignment * kAlignment;
+  header.resize(data_offset_, ' ');
+  const uint64_t header_bytes = data_offset_ - kLengthBytes;
+  std::memcpy(header.data(), &header_bytes, kLengthBytes);
+  check_free_space(path.parent_path(), data_offset_ + end);
+  file_.clear();
+  file_.write_at(0, header);
+}
+
+void SafetensorsWriter::append(const std::string& tensor, std::span<const std::byte> bytes) {
+  Unwritten& rest = unwritten_.at(tensor);
+  STRETTO_CHECK(bytes.size() <= rest.end - rest.begin);
+  file_.write_at(data_offset_ + rest.begin, as_text(bytes));
+  rest.begin += bytes.size();
+}
+
+void SafetensorsWriter::finish() {
+  for (const auto& [_, rest] : unwritten_) STRETTO_CHECK(rest.begin == rest.end);
+  file_.sync();
 }
 
 }  // namespace stretto

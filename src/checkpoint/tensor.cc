@@ -62,6 +62,11 @@ std::optional<uint64_t> tensor_bytes(DType type, const Shape& shape) {
   return bytes;
 }
 
+Shape with_last(Shape shape, int64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
 std::string format_shape(const Shape& shape) {
   std::vector<std::string> sizes;
   sizes.reserve(shape.size());

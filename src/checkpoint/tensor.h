@@ -57,6 +57,8 @@ std::optional<FloatType> float_type(DType type);
 // Nothing if a dimension is negative or the size overflows.
 std::optional<uint64_t> tensor_bytes(DType type, const Shape& shape);
 
+Shape with_last(Shape shape, int64_t size);
+
 // "[2, 3]".
 std::string format_shape(const Shape& shape);
 

@@ -25,11 +25,6 @@ bool is_activation_scale(std::string_view tensor) {
          last == "k_scale" || last == "v_scale" || last == "prob_scale";
 }
 
-Shape with_last(Shape shape, int64_t size) {
-  shape.back() = size;
-  return shape;
-}
-
 // Repacks a little-endian stream of `bits`-bit codes to the width of the view's format.
 std::vector<std::byte> widen_codes(const WeightView& view, int bits) {
   const int wide_bits = value_bits(view.format);

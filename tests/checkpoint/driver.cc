@@ -2,6 +2,7 @@
 //   prints the folder, the name and the weights' size, a line each, and progress on stderr.
 // checkpoint_driver matrix FOLDER MODULE ROWS COLS
 //   writes the dequantized matrix to stdout as F32.
+// checkpoint_driver quantize SOURCE TARGET fp8|int8|int4
 #include <cstdio>
 #include <map>
 #include <string>
@@ -10,6 +11,7 @@
 #include "base/dequantize.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/quantize.h"
 #include "checkpoint/weight_files.h"
 
 namespace stretto {
@@ -41,13 +43,19 @@ void print_matrix(const Arguments& arguments) {
   }
 }
 
+void quantize(const Arguments& arguments) {
+  const std::map<std::string, WeightFormat> formats = {
+      {"fp8", WeightFormat::kFp8}, {"int8", WeightFormat::kAffine8}, {"int4", WeightFormat::kAffine4}};
+  write_quantized(arguments.at(1), arguments.at(2), formats.at(arguments.at(3)), {});
+}
+
 }  // namespace
 }  // namespace stretto
 
 int main(int argc, char** argv) try {
   const stretto::Arguments arguments(argv + 1, argv + argc);
-  const std::map<std::string, void (*)(const stretto::Arguments&)> commands = {{"fetch", stretto::fetch},
-                                                                               {"matrix", stretto::print_matrix}};
+  const std::map<std::string, void (*)(const stretto::Arguments&)> commands = {
+      {"fetch", stretto::fetch}, {"matrix", stretto::print_matrix}, {"quantize", stretto::quantize}};
   commands.at(arguments.at(0))(arguments);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());

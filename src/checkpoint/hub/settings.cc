@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/home.h"
 #include "base/text_file.h"
 #include "checkpoint/file.h"
 #include "checkpoint/names.h"
