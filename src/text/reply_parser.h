@@ -10,14 +10,10 @@
 
 #include "base/json_fwd.h"
 #include "base/token.h"
+#include "stretto/result.h"
 #include "text/tokenizer.h"
 
 namespace stretto {
-
-struct ToolCall {
-  std::string name;
-  std::string arguments;  // A JSON object.
-};
 
 // The parser appends to it. Text is valid UTF-8, and calls come whole.
 struct ReplyDelta {
