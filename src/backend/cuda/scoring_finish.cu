@@ -9,24 +9,32 @@ namespace {
 
 static_assert(kMaxGatheredTokens <= kRowThreads && kMaxAlternatives <= kMaxGatheredTokens);
 
+// A warp's lanes read groups that lie kRowWarps apart; the gaps put those in different banks.
+constexpr int padded(int group) { return group + group / kRowWarps; }
+
 class RowScorer {
  public:
-  __device__ RowScorer(const ScoringTile& tile, int row)
+  // `maxima` is shared memory for the row's, which every pass reads.
+  __device__ RowScorer(const ScoringTile& tile, int row, GroupMaxima* maxima)
       : reader_(tile, row),
         groups_(tile.groups),
         slices_(tile.slices),
-        maxima_(tile.maxima + row * tile.groups),
+        maxima_(maxima),
         sums_(tile.sums + row * tile.slices),
         draws_(tile.draws + row * tile.groups) {}
 
   __device__ const RowRequest& request() const { return reader_.request; }
   __device__ const Belief& belief() const { return belief_; }
 
-  __device__ void fold_slices() {
+  __device__ void fold_slices(const GroupMaxima* maxima) {
     uint64_t largest = 0;
-    for (int i = threadIdx.x; i < slices_; i += kRowThreads) largest = max(largest, rank(ordered(sums_[i].largest), 0));
     uint64_t candidate = 0;
-    for (int i = threadIdx.x; i < groups_; i += kRowThreads) candidate = max(candidate, rank(maxima_[i].candidate, 0));
+#pragma unroll 4
+    for (int group = threadIdx.x; group < groups_; group += kRowThreads) {
+      const GroupMaxima own = maxima_[padded(group)] = maxima[group];
+      largest = max(largest, rank(own.logit, 0));
+      candidate = max(candidate, rank(own.candidate, 0));
+    }
     belief_.largest = from_ordered(ranked_value(block_best(largest)));
     largest_candidate_ = ranked_value(block_best(candidate));
     float softmax = 0;
@@ -136,7 +144,7 @@ class RowScorer {
 
   template <class Take>
   __device__ void for_logits(uint64_t floor, Take take) const {
-    for_groups([&](int group) { return maxima_[group].logit >= ranked_value(floor); },
+    for_groups([&](int group) { return maxima_[padded(group)].logit >= ranked_value(floor); },
                [&](const LaneValues& z) {
 #pragma unroll
                  for (int i = 0; i < kLaneTokens; ++i) {
@@ -150,7 +158,7 @@ class RowScorer {
   __device__ void for_candidates(uint32_t floor, Wanted wanted, Take take) const {
     for_groups(
         [&](int group) {
-          const GroupMaxima maxima = maxima_[group];
+          const GroupMaxima maxima = maxima_[padded(group)];
           return maxima.candidate >= floor && maxima.logit >= ranked_value(belief_.floor) && wanted(group);
         },
         [&](const LaneValues& z) {
@@ -167,7 +175,7 @@ class RowScorer {
   // `count` tokens reach the `count`-th largest of the groups' maxima, so selection need not look below it.
   __device__ uint64_t bound_by_groups(int count, uint32_t GroupMaxima::*maximum) const {
     if (count >= groups_) return 0;
-    return select_floor_of(count, groups_, [&](int group) { return maxima_[group].*maximum; }) >> 32 << 32;
+    return select_floor_of(count, groups_, [&](int group) { return maxima_[padded(group)].*maximum; }) >> 32 << 32;
   }
 
   // The least value that top_k keeps.
@@ -220,7 +228,7 @@ class RowScorer {
   RowReader reader_;
   int groups_;
   int slices_;
-  const GroupMaxima* maxima_;
+  GroupMaxima* maxima_;
   const SliceSums* sums_;
   const GroupDraw* draws_;
   Belief belief_{};
@@ -256,15 +264,16 @@ __device__ void gather_embedding(const PackedMatrix& head, const uint64_t* list,
 }
 
 __global__ void __launch_bounds__(kRowThreads, 2) finish_kernel(ScoringTile tile, PackedMatrix head) {
+  extern __shared__ GroupMaxima maxima[];
   __shared__ uint64_t list[kMaxGatheredTokens];
   __shared__ float shares[kMaxGatheredTokens];
   release_next_kernel();
   const int row = blockIdx.x;
-  RowScorer scorer(tile, row);
+  RowScorer scorer(tile, row, maxima);
   const RowRequest& request = scorer.request();
   Score& score = tile.scores[row];
   await_inputs();
-  scorer.fold_slices();
+  scorer.fold_slices(tile.maxima + row * tile.groups);
 
   const int listed =
       request.alternatives > 0 ? scorer.list_logits(scorer.select_logits(request.alternatives), list) : 0;
@@ -307,7 +316,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) finish_kernel(ScoringTile tile
 }  // namespace
 
 void finish_rows(Queue& queue, const ScoringTile& tile, const PackedMatrix& head) {
-  queue.launch("finish_rows", finish_kernel, tile.rows, kRowThreads, 0, tile, head);
+  queue.launch("finish_rows", finish_kernel, tile.rows, kRowThreads, padded(tile.groups) * sizeof(GroupMaxima), tile, head);
 }
 
 }  // namespace stretto::cuda
