@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cpu/products.h"
+
+namespace stretto::cpu {
+
+class PackedExperts final : public ExpertBank {
+ public:
+  struct Expert {
+    PackedMatrix gate_up;
+    PackedMatrix down;
+  };
+
+  PackedExperts(std::span<const ExpertSource> sources, Machine& machine, Arena& arena);
+
+  size_t bytes() const override;
+  std::span<const Expert> experts() const { return experts_; }
+
+ private:
+  std::vector<Expert> experts_;
+};
+
+// Sorts rows by expert, so that each expert's weights are read once for all its rows.
+class ExpertMixer {
+ public:
+  ExpertMixer(Machine& machine, Products& products) : machine_(machine), products_(products) {}
+
+  void run(const Experts& op);
+
+ private:
+  struct Choice {
+    int expert;
+    float weight;
+    int place;  // Among the rows sorted by expert.
+  };
+
+  void route(const Experts& op, int row, int thread);
+  void sort_by_expert(const Experts& op);
+  void run_round(const Experts& op);
+
+  Machine& machine_;
+  Products& products_;
+  std::vector<Choice> choices_;    // [rows, top_k], by falling logit.
+  std::vector<int> first_places_;  // [experts + 1].
+  std::vector<int> sorted_rows_;
+  std::vector<Product> batch_;
+  Scratch results_;
+};
+
+}  // namespace stretto::cpu
