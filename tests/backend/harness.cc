@@ -9,7 +9,9 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/devices.h"
+#include "base/dequantize.h"
 #include "base/error.h"
+#include "base/floats.h"
 #include "base/keyed_random.h"
 
 namespace stretto {
@@ -17,55 +19,15 @@ namespace {
 
 constexpr int kTestThreads = 2;
 
-// A small binary floating-point format without infinities, decoded from its definition.
-float decode_float(uint32_t code, int exponent_bits, int mantissa_bits) {
-  const int mantissa = static_cast<int>(code & ((1U << mantissa_bits) - 1));
-  const int exponent = static_cast<int>(code >> mantissa_bits & ((1U << exponent_bits) - 1));
-  const int bias = (1 << (exponent_bits - 1)) - 1;
-  const int significand = exponent == 0 ? mantissa : mantissa + (1 << mantissa_bits);
-  const float magnitude = std::ldexp(static_cast<float>(significand), std::max(exponent, 1) - bias - mantissa_bits);
-  return (code >> (exponent_bits + mantissa_bits) & 1) != 0 ? -magnitude : magnitude;
-}
-
-int type_bytes(FloatType type) { return type == FloatType::kF32 ? 4 : type == FloatType::kE4m3 ? 1 : 2; }
-
-float load_float(const std::byte* row, int index, FloatType type) {
-  uint32_t code = 0;
-  std::memcpy(&code, row + index * type_bytes(type), type_bytes(type));
-  if (type == FloatType::kF16) return decode_float(code, 5, 10);
-  if (type == FloatType::kE4m3) return decode_float(code, 4, 3);
-  return std::bit_cast<float>(type == FloatType::kBf16 ? code << 16 : code);
-}
-
-// The code of a nearby value, for magnitudes that the type can hold.
 uint32_t encode_float(float value, FloatType type) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  if (type == FloatType::kF32) return bits;
-  if (type == FloatType::kBf16) return bits >> 16;
-  // Scaling aligns the exponent biases, subnormals included.
-  if (type == FloatType::kF16) return (bits >> 31 << 15) | std::bit_cast<uint32_t>(std::abs(value) * 0x1p-112F) >> 13;
-  return (bits >> 31 << 7) | std::bit_cast<uint32_t>(std::abs(value) * 0x1p-120F) >> 20;
+  if (type == FloatType::kF32) return std::bit_cast<uint32_t>(value);
+  return type == FloatType::kBf16 ? to_bf16(value) : type == FloatType::kF16 ? to_f16(value) : to_e4m3(value);
 }
 
 FloatType dense_type(WeightFormat format) {
   return format == WeightFormat::kBf16  ? FloatType::kBf16
          : format == WeightFormat::kF16 ? FloatType::kF16
                                         : FloatType::kF32;
-}
-
-float weight_at(const WeightView& view, int row, int col) {
-  const std::byte* values = view.values.row(row);
-  const auto nibble = [&] { return std::to_integer<uint32_t>(values[col / 2]) >> (col % 2 * 4) & 15; };
-  const auto of_group = [&](const ByteRows& plane) {
-    return load_float(plane.row(row), col / view.group_size, view.scale_type);
-  };
-  switch (view.format) {
-    case WeightFormat::kAffine4: return of_group(view.scales) * static_cast<float>(nibble()) + of_group(view.biases);
-    case WeightFormat::kAffine8: return of_group(view.scales) * static_cast<float>(values[col]) + of_group(view.biases);
-    case WeightFormat::kFp8: return load_float(values, col, FloatType::kE4m3) * of_group(view.scales);
-    case WeightFormat::kNvfp4: return decode_float(nibble(), 2, 1) * of_group(view.scales) * view.global_scale;
-    default: return load_float(values, col, dense_type(view.format));
-  }
 }
 
 // Makes the planes of one WeightView and keeps their bytes.
@@ -115,10 +77,29 @@ std::vector<TestDevice> test_devices() {
   return devices;
 }
 
-float round_to_bf16(float value) {
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return std::bit_cast<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+std::ostream& operator<<(std::ostream& stream, const WeightOptions& options) {
+  constexpr const char* kFormats[] = {"BF16", "F16", "F32", "affine4", "affine8", "FP8", "NVFP4"};
+  constexpr const char* kTypes[] = {"BF16", "F16", "F32", "E4M3"};
+  return stream << kFormats[static_cast<int>(options.format)] << " (groups of " << options.group_size << ", "
+                << kTypes[static_cast<int>(options.scale_type)] << " scales)";
 }
+
+std::vector<WeightOptions> every_weight_format() {
+  return {{WeightFormat::kBf16},
+          {WeightFormat::kF16},
+          {WeightFormat::kF32},
+          {WeightFormat::kAffine4, 32, FloatType::kF16},
+          {WeightFormat::kAffine4, 64, FloatType::kBf16},
+          {WeightFormat::kAffine4, 128, FloatType::kF32},
+          {WeightFormat::kAffine8, 32, FloatType::kF32},
+          {WeightFormat::kAffine8, 64, FloatType::kBf16},
+          {WeightFormat::kAffine8, 128, FloatType::kF16},
+          {WeightFormat::kFp8},
+          {.format = WeightFormat::kFp8, .scale_type = FloatType::kF32},
+          {WeightFormat::kNvfp4}};
+}
+
+float round_to_bf16(float value) { return from_bf16(to_bf16(value)); }
 
 double activate(Activation activation, double x) {
   switch (activation) {
@@ -172,6 +153,14 @@ std::unique_ptr<Backend> BackendTest::open(int threads) {
   return open_backend("cuda", threads);
 }
 
+// Each is about six standard deviations of the rounding that the back end is allowed.
+double BackendTest::product_tolerance(WeightFormat format) {
+  const bool affine = format == WeightFormat::kAffine4 || format == WeightFormat::kAffine8;
+  if (affine && !on_gpu()) return 0.033;                       // Activations in steps of about 2.4 / 127.
+  if (format != WeightFormat::kBf16 && on_gpu()) return 0.01;  // Weights in BF16.
+  return on_gpu() ? 1e-4 : 2e-5;  // Thousands of F32 additions, which tensor cores truncate.
+}
+
 uint64_t BackendTest::next_random() { return mix(mix(++draws_)); }
 
 float BackendTest::uniform(float low, float high) {
@@ -192,7 +181,7 @@ TestWeights BackendTest::random_weights(int rows, int cols, const WeightOptions&
       .format = options.format, .rows = rows, .cols = cols, .scale_type = options.scale_type, .owner = planes};
   const float limit = std::sqrt(3.0F / static_cast<float>(cols));
   const auto floats = [&](int count, FloatType type, float low, float high) {
-    return planes->add(count, type_bytes(type), [&] { return encode_float(uniform(low, high), type); });
+    return planes->add(count, float_bytes(type), [&] { return encode_float(uniform(low, high), type); });
   };
   const auto any_byte = [&] { return static_cast<uint32_t>(uniform_int(256)); };
   switch (options.format) {
@@ -222,9 +211,7 @@ TestWeights BackendTest::random_weights(int rows, int cols, const WeightOptions&
     default: view.values = floats(cols, dense_type(options.format), -limit, limit);
   }
   Floats values(rows, cols);
-  for (int row = 0; row < rows; ++row) {
-    for (int col = 0; col < cols; ++col) values(row, col) = weight_at(view, row, col);
-  }
+  for (int row = 0; row < rows; ++row) dequantize_row(view, row, std::span(&values(row, 0), cols));
   return {view, std::move(values)};
 }
 
@@ -246,8 +233,8 @@ Rows BackendTest::upload(const Floats& values, Element element) {
   std::vector<std::byte> bytes(size * rows.count * rows.stride, std::byte{0xFF});
   for (int row = 0; row < rows.count; ++row) {
     for (int col = 0; col < rows.width; ++col) {
-      const uint32_t code = element == Element::kF32 ? encode_float(values(row, col), FloatType::kF32)
-                                                     : encode_float(round_to_bf16(values(row, col)), FloatType::kBf16);
+      const uint32_t code =
+          encode_float(values(row, col), element == Element::kF32 ? FloatType::kF32 : FloatType::kBf16);
       std::memcpy(&bytes[(static_cast<size_t>(row) * rows.stride + col) * size], &code, size);
     }
   }
@@ -269,7 +256,7 @@ Floats BackendTest::read(Rows rows) {
   const FloatType type = rows.element == Element::kF32 ? FloatType::kF32 : FloatType::kBf16;
   for (int row = 0; row < rows.count; ++row) {
     for (int col = 0; col < rows.width; ++col)
-      values(row, col) = load_float(&bytes[size * row * rows.stride], col, type);
+      values(row, col) = load_float(type, &bytes[size * row * rows.stride], col);
   }
   return values;
 }

@@ -61,6 +61,11 @@ struct WeightOptions {
   bool overlapping_rows = false;
 };
 
+std::ostream& operator<<(std::ostream& stream, const WeightOptions& options);
+
+// Each format, group size and scale type at least once.
+std::vector<WeightOptions> every_weight_format();
+
 // A view that owns its bytes, and the values that they stand for.
 struct TestWeights {
   WeightView view;
@@ -84,6 +89,9 @@ class BackendTest : public testing::TestWithParam<TestDevice> {
   Backend& backend() { return *backend_; }
   Element operand() const { return backend_->operand(); }
   static bool on_gpu() { return GetParam().simd_target.empty(); }
+
+  // How far a product of random_floats and random_weights may lie from the exact one.
+  static double product_tolerance(WeightFormat format);
 
   // Another back end like this one. On the CPU it can use this one's memory and matrices.
   static std::unique_ptr<Backend> open(int threads);
