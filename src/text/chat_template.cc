@@ -88,7 +88,7 @@ Value to_value(Arena& arena, const Json& json, bool untrusted) {
   }
   if (json.is_number()) return Value::of_int(json.get<int64_t>());
   if (json.is_array()) {
-    List items;
+    List items = List::with_capacity(arena, json.size());
     for (const Json& item : json) items.append(arena, to_value(arena, item, untrusted));
     return items;
   }

@@ -397,7 +397,7 @@ class Interpreter {
   }
 
   List evaluate_items(const Node& node) {
-    List items;
+    List items = List::with_capacity(arena_, node.children.size());
     for (const Node* child : node.children) items.append(arena_, evaluate(*child));
     return items;
   }

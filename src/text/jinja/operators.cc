@@ -146,7 +146,7 @@ List slice_items(Arena& arena, const List& items, const Value& start, const Valu
   const int64_t last = bound(stop, step < 0);
   if (step == 1) return items.slice(first, last);
   step = std::clamp(step, -size - 1, size + 1);
-  List picked;
+  List picked = List::with_capacity(arena, std::abs((last - first) / step) + 1);
   for (int64_t i = first; step > 0 ? i < last : i > last; i += step) picked.append(arena, items[i]);
   return picked;
 }

@@ -47,9 +47,14 @@ List List::range(int64_t start, int64_t step, size_t size) {
   return list;
 }
 
-List List::copy(Arena& arena, std::span<const Value> items) {
+List List::with_capacity(Arena& arena, size_t capacity) {
   List list;
-  if (!items.empty()) list.move_to_buffer(arena, items.size());
+  if (capacity > 0) list.move_to_buffer(arena, std::min(capacity, arena.limits().list_items));
+  return list;
+}
+
+List List::copy(Arena& arena, std::span<const Value> items) {
+  List list = with_capacity(arena, items.size());
   for (const Value& item : items) list.append(arena, item);
   return list;
 }
@@ -182,7 +187,7 @@ size_t length(Arena& arena, const Value& value) {
 List iterate(Arena& arena, const Value& value) {
   if (!is_iterable(value)) value.refuse("something iterable");
   if (value.has_items()) return value.list();
-  List items;
+  List items = List::with_capacity(arena, length(arena, value));
   if (value.is_dict()) {
     for (const Dict::Entry& entry : value.dict().entries()) items.append(arena, entry.key);
   } else if (value.is_string()) {
@@ -202,7 +207,7 @@ List items_of(Arena& arena, const Value& value) {
 }
 
 List pairs_of(Arena& arena, const Dict& dict) {
-  List pairs;
+  List pairs = List::with_capacity(arena, dict.entries().size());
   for (const Dict::Entry& entry : dict.entries()) {
     pairs.append(arena, {List::copy(arena, std::array{entry.key, entry.value}), Kind::kTuple});
   }

@@ -51,6 +51,7 @@ class List {
   };
 
   static List range(int64_t start, int64_t step, size_t size);
+  static List with_capacity(Arena& arena, size_t capacity);
   static List copy(Arena& arena, std::span<const Value> items);
 
   size_t size() const { return size_; }
