@@ -137,5 +137,5 @@ def test_refuses_what_is_past_a_limit(driver, source, cause):
     ],
     ids=["string", "list", "dictionary", "search", "cycle"],
 )
-def test_work_that_would_be_past_the_limits_if_it_were_quadratic(driver, source, expected):
+def test_large_and_cyclic_values_stay_within_the_limits(driver, source, expected):
     assert driver(source=source)["text"] == expected

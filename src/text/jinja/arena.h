@@ -13,7 +13,7 @@ struct Limits {
   size_t memory_bytes = 512 << 20;  // Everything made during the rendering, whether or not it is still in use.
   size_t text_bytes = 32 << 20;     // Of any one string, and so of the output.
   size_t list_items = 2'000'000;
-  int depth = 1000;  // Of expressions, blocks, macro calls and values together.
+  int depth = 1000;  // Of expressions, blocks, macro calls and values together. It takes under 1 MB of stack.
 };
 
 // Every value lives until the rendering ends and none is destroyed. So values are plain data, cycles cannot leak, and
