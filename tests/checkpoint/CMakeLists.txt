@@ -1,3 +1,5 @@
+stretto_test(checkpoint SOURCES quantize_test.cc reading_test.cc LINKS stretto_checkpoint)
+
 # The Python tests reach the library through this program.
 add_executable(checkpoint_driver driver.cc)
 target_link_libraries(checkpoint_driver PRIVATE stretto_checkpoint)

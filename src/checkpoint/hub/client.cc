@@ -121,6 +121,7 @@ void HubClient::receive(const std::string& commit, const std::string& path, cons
         fail("{} arrived longer than the {} bytes that the Hub lists", what, file.size);
       }
       blob.append(bytes);
+      on_tick();
     };
     HttpResponse response = http_.get({url, blob.size(), settings_.download_timeout_s, store, on_tick});
     reached_ |= response.status != 0;

@@ -30,7 +30,7 @@ struct HttpRequest {
   uint64_t first_byte = 0;
   int timeout_s = 0;  // For connecting, and for a silence.
   std::function<void(const HttpResponse& so_far, std::string_view bytes)> on_content;
-  std::function<void()> on_tick;  // About once a second or more often, also while nothing arrives; optional.
+  std::function<void()> on_tick;  // At least once a second, also while nothing arrives; optional.
 };
 
 // Keeps its connections open between requests.
