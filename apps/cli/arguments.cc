@@ -151,6 +151,35 @@ void add_flags(CLI::App& app, BatchCommand& command) {
   add_request_flags(app, command.request);
 }
 
+void add_flags(CLI::App& app, ServeCommand& command) {
+  server::ServerOptions& server = command.server;
+  const std::string group = app.option_defaults()->get_group();
+  app.add_option("--host", server.host, "The address to listen on (default: 127.0.0.1; 0.0.0.0 is all)");
+  add_count(app, "--port", server.port, 0, "The port (default: 8080; 0 picks a free one)", group);
+  add_verbatim(app, "--api-key", "The key that clients must send (default: $STRETTO_API_KEY, else none)",
+               [&server](std::string key) {
+                 if (key.empty()) reject("--api-key is empty");
+                 server.access.api_key = std::move(key);
+               })
+      ->type_name("KEY");
+  add_verbatim(app, "--allow-origin", "A site whose pages may call the server; may be repeated",
+               [&server](std::string origin) { server.access.origins.push_back(std::move(origin)); })
+      ->type_name("ORIGIN");
+  add_verbatim(app, "--allow-host", "A name that the server is reached by; may be repeated",
+               [&server](std::string host) { server.access.hosts.push_back(std::move(host)); })
+      ->type_name("NAME");
+  app.add_option("--served-model-name", server.model_name, "The model's name in replies");
+  add_count(app, "--max-queue", server.max_queue, 1,
+            strformat("How many requests may wait; more get a 429 (default: {})", server.max_queue), group);
+  add_count(app, "--client-timeout", server.client_timeout_seconds, 1,
+            strformat("Seconds that a client may take to send a request or leave a reply unread (default: {})",
+                      server.client_timeout_seconds),
+            group);
+  add_model_flags(app, command.engine);
+  add_parallel_flag(app, command.engine);
+  add_request_flags(app, command.request);
+}
+
 void add_flags(CLI::App& app, InfoCommand& command) {
   app.add_option("MODEL,-m,--model", command.engine.model, kModelHelp)->required();
   app.add_flag("--json", command.json, "Print one line of JSON");
@@ -207,6 +236,7 @@ Command parse_arguments(int argc, const char* const* argv) {
   add_command<GenerateCommand>(app, "generate", "Answer one prompt", chosen);
   add_command<ChatCommand>(app, "chat", "Hold a conversation in the terminal", chosen);
   add_command<BatchCommand>(app, "batch", "Turn lines of JSON requests into lines of JSON results", chosen);
+  add_command<ServeCommand>(app, "serve", "Serve the OpenAI API and a chat page over HTTP", chosen);
   add_command<InfoCommand>(app, "info", "Describe a model without loading its weights", chosen);
   add_command<QuantizeCommand>(app, "quantize", "Write a quantized copy of a model", chosen);
   add_command<OptionsCommand>(app, "options", "List the request options as Markdown", chosen);

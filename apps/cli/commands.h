@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "server/server.h"
 #include "stretto/engine.h"
 #include "stretto/options.h"
 
@@ -55,6 +56,12 @@ struct BatchCommand {
   std::string file;
 };
 
+struct ServeCommand {
+  EngineOptions engine;
+  RequestFlags request;
+  server::ServerOptions server;
+};
+
 struct InfoCommand {
   EngineOptions engine;
   bool json = false;
@@ -75,12 +82,13 @@ struct PrintCommand {
 int run(const GenerateCommand& command);
 int run(const ChatCommand& command);
 int run(const BatchCommand& command);
+int run(const ServeCommand& command);
 int run(const InfoCommand& command);
 int run(const QuantizeCommand& command);
 int run(const OptionsCommand& command);
 int run(const PrintCommand& command);
 
-using Command = std::variant<PrintCommand, GenerateCommand, ChatCommand, BatchCommand, InfoCommand, QuantizeCommand,
-                             OptionsCommand>;
+using Command = std::variant<PrintCommand, GenerateCommand, ChatCommand, BatchCommand, ServeCommand, InfoCommand,
+                             QuantizeCommand, OptionsCommand>;
 
 }  // namespace stretto::cli

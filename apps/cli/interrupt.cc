@@ -50,6 +50,8 @@ bool dismiss_ctrl_c() {
   return deferred_signal.compare_exchange_strong(expected, 0);
 }
 
+void dismiss_interruption() { deferred_signal = 0; }
+
 void raise_deferred_signal() {
   if (interrupted()) end_by(deferred_signal);
 }

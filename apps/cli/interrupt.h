@@ -22,6 +22,9 @@ bool interrupted();
 // Tells whether the interruption was a Ctrl-C, and if so forgets it.
 bool dismiss_ctrl_c();
 
+// For a command whose usual end is a signal.
+void dismiss_interruption();
+
 // Ends the process by the signal that was put off, if any, so that a calling script stops too.
 void raise_deferred_signal();
 
