@@ -103,6 +103,7 @@ Grid choose_grid(const float* group, float top) {
   const Range range = range_of({group, kAffineGroupSize});
   const float step = (range.high - range.low) / top;
   Grid best = Grid::rounded(step, range.low, top);
+  if (top > 15) return best;  // At 8 bits the search gains 2% of an error that is already small.
   Trial lead = try_grid(group, best);
   float least_error = lead.error;
   const auto consider = [&](Grid grid) {

@@ -1,5 +1,7 @@
 #include "checkpoint/hub/cache.h"
 
+#include <unistd.h>
+
 #include <thread>
 
 #include "base/error.h"
@@ -73,6 +75,8 @@ bool HubCache::ref_is_newer_than(const std::string& revision, std::chrono::secon
   const auto written = fs::last_write_time(folder_ / "refs" / revision, missing);
   return !missing && written > fs::file_time_type::clock::now() - age;
 }
+
+bool HubCache::is_writable() const { return access(folder_.c_str(), W_OK) == 0; }
 
 bool HubCache::holds(const std::string& commit, const std::string& path, const HubFile& file) const {
   return size_of(snapshot(commit) / path) == file.size;

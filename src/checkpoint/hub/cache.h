@@ -28,9 +28,10 @@ class HubCache {
   std::optional<std::string> find_commit(const std::string& revision) const;
   std::optional<Listing> find_listing(const std::string& commit) const;
   bool ref_is_newer_than(const std::string& revision, std::chrono::seconds age) const;
+  bool is_writable() const;
   bool holds(const std::string& commit, const std::string& path, const HubFile& file) const;
 
-  // These two do nothing in a cache that cannot be written, which can still be used.
+  // These two only save later requests, so they ignore a failure to write.
   void save_ref(const std::string& revision, const std::string& commit) const;
   void save_listing(const std::string& commit, const Listing& listing) const;
 

@@ -45,8 +45,8 @@ class SnapshotFetcher {
   Checkpoint fetch() {
     const std::optional<std::string> cached = cache_.find_commit(revision_);
     const bool usable = cached && is_usable(*cached);
+    if (usable && (settings_.offline || !cache_.is_writable())) return as_cached(*cached);
     if (settings_.offline) {
-      if (usable) return as_cached(*cached);
       fail("{} is not a folder here, the cache {} has no complete copy of it, and HF_HUB_OFFLINE is set", repository_,
            settings_.cache.string());
     }

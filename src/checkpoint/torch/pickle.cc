@@ -10,7 +10,7 @@ namespace {
 using Kind = PickleValue::Kind;
 
 // A tensor takes about 25 instructions.
-constexpr int kMaxInstructions = 4'000'000;
+constexpr int kMaxInstructions = 2'000'000;
 
 enum class Opcode : uint8_t {
   kMark = '(',
