@@ -62,6 +62,22 @@ TEST_P(MatmulTest, ReadsEveryFormat) {
   expect_product(9, 70, 72, {WeightFormat::kFp8});
 }
 
+// Activations that 8 bits hold exactly leave the CPU's integer products no excuse.
+TEST_P(MatmulTest, IsExactOnActivationsOfEightBits) {
+  if (on_gpu()) GTEST_SKIP() << "only the CPU quantizes activations";
+  Floats x(14, 384);
+  for (size_t i = 0; i < x.values.size(); ++i) {
+    const int code = i % 32 == 5 ? 127 : uniform_int(255) - 127;
+    x.values[i] = std::ldexp(static_cast<float>(code), -6 - static_cast<int>(i / 64 % 5));
+  }
+  for (const WeightOptions& options : every_weight_format()) {
+    const TestWeights weights = random_weights(70, 384, options);
+    EXPECT_TRUE(all_close(multiply(*load(weights), upload(x)), product(x, weights.values),
+                          product_tolerance(WeightFormat::kF32)))
+        << options;
+  }
+}
+
 // Integer instructions saturate or wrap when the largest codes meet the largest activations.
 TEST_P(MatmulTest, SumsTheLargestCodes) {
   constexpr int kInputs = 256;

@@ -102,7 +102,8 @@ class AttentionWork::TileRun {
   Total totals_[kTileQueries];
 };
 
-void AttentionWork::plan(const AttentionShape& shape, std::span<const KeySegment> segments, std::span<const KeyRow> rows) {
+void AttentionWork::plan(const AttentionShape& shape, std::span<const KeySegment> segments,
+                         std::span<const KeyRow> rows) {
   STRETTO_CHECK(shape.head_size <= kMaxHeadSize && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0);
   shape_ = shape;
   rows_.assign(rows.begin(), rows.end());
@@ -144,7 +145,8 @@ void AttentionWork::add_tiles(int first_row, int end_row, int first_page) {
       hi = std::max(hi, rows_[row].hi);
     }
     if (lo >= hi) continue;
-    tiles_.push_back({first, queries, first_page, lo / kChunkKeys, ceil_div(hi, kChunkKeys) - lo / kChunkKeys, chunks_});
+    tiles_.push_back(
+        {first, queries, first_page, lo / kChunkKeys, ceil_div(hi, kChunkKeys) - lo / kChunkKeys, chunks_});
     chunks_ += tiles_.back().chunks;
   }
 }

@@ -51,7 +51,10 @@ class CpuBackend final : public Backend {
   std::string description() const override {
     const int threads = machine_.pool.size();
     const std::string_view name = machine_.kernels.name;
-    return strformat("CPU ({}, {} thread{})", name == "AVX3" ? "AVX-512" : name == "AVX3_DL" ? "AVX-512 VNNI" : name,
+    return strformat("CPU ({}, {} thread{})",
+                     name == "AVX3"      ? "AVX-512"
+                     : name == "AVX3_DL" ? "AVX-512 VNNI"
+                                         : name,
                      threads, threads == 1 ? "" : "s");
   }
   Element operand() const override { return Element::kF32; }

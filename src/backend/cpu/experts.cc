@@ -48,7 +48,7 @@ void ExpertMixer::route(const Experts& op, int row, int thread) {
   for (Choice& choice : choices) {
     // A row of NaN finds nothing, and goes to expert 0.
     choice.expert = kernels.find_at_least(left, 0, experts, kernels.largest(left, experts)) % experts;
-    left[choice.expert] = NAN;
+    left[choice.expert] = -INFINITY;
   }
   const float largest = logits[choices.front().expert];
   float total = 0;
@@ -76,7 +76,8 @@ void ExpertMixer::run_round(const Experts& op) {
   const int rows = op.x.count;
   const int places = rows * op.top_k;
   choices_.resize(places);
-  machine_.pool.run(rows, int64_t{places} * op.router_logits.width, [&](int row, int thread) { route(op, row, thread); });
+  machine_.pool.run(rows, int64_t{places} * op.router_logits.width,
+                    [&](int row, int thread) { route(op, row, thread); });
   sort_by_expert(op);
 
   const int inner_width = experts.front().gate_up.outputs();

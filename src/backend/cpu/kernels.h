@@ -12,7 +12,8 @@ namespace stretto::cpu {
 
 inline constexpr int kChunkKeys = 256;
 inline constexpr int kMaxHeadSize = 512;
-inline constexpr int kQueryStride = kMaxHeadSize + 16;  // Not a power of two, so that rows fall in different cache sets.
+inline constexpr int kQueryStride =
+    kMaxHeadSize + 16;  // Not a power of two, so that rows fall in different cache sets.
 inline constexpr int kMaxTileRows = 12;
 
 // What a query makes of some keys. Its padded_size() sums of weight * value follow it in memory.
@@ -31,7 +32,7 @@ struct AttentionChunk {
   int first_key = 0;
 
   int count = 0;
-  const float* queries = nullptr;  // [count, kQueryStride], scaled.
+  const float* queries = nullptr;   // [count, kQueryStride], scaled.
   const KeyRow* visible = nullptr;  // [count]. Each range touches the one before it.
   std::byte* partials = nullptr;    // Those of queries that see nothing here mean nothing.
 

@@ -6,7 +6,8 @@
 
 #include "backend/attention.h"
 #include "backend/cpu/memory.h"
-#include "base/weight_view.h"
+#include "base/dequantize.h"
+#include "base/floats.h"
 
 namespace stretto::cpu {
 
@@ -30,23 +31,6 @@ constexpr bool has_output_factors(WeightFormat format) {
   return format == WeightFormat::kFp8 || format == WeightFormat::kNvfp4;
 }
 
-constexpr int code_bits(WeightFormat format) {
-  switch (format) {
-    case WeightFormat::kF32:
-      return 32;
-    case WeightFormat::kBf16:
-    case WeightFormat::kF16:
-      return 16;
-    case WeightFormat::kAffine8:
-    case WeightFormat::kFp8:
-      return 8;
-    default:
-      return 4;
-  }
-}
-
-constexpr int type_bytes(FloatType type) { return type == FloatType::kF32 ? 4 : type == FloatType::kE4m3 ? 1 : 2; }
-
 struct StripLayout {
   WeightFormat format = WeightFormat::kBf16;
   FloatType scale_type = FloatType::kBf16;
@@ -54,10 +38,10 @@ struct StripLayout {
   int block_columns = kFloatBlockColumns;
 
   constexpr int blocks() const { return ceil_div(columns, block_columns); }
-  constexpr int code_bytes() const { return block_columns * code_bits(format) / 8 * kStripOutputs; }  // Of a block.
+  constexpr int code_bytes() const { return block_columns * value_bits(format) / 8 * kStripOutputs; }  // Of a block.
   constexpr int block_bytes() const {
     const int planes = is_affine(format) ? 2 : format == WeightFormat::kNvfp4 ? 1 : 0;
-    return code_bytes() + planes * type_bytes(scale_type) * kStripOutputs;
+    return code_bytes() + planes * static_cast<int>(float_bytes(scale_type)) * kStripOutputs;
   }
   constexpr size_t factors_offset() const { return static_cast<size_t>(blocks()) * block_bytes(); }
   constexpr size_t bytes() const { return factors_offset() + (has_output_factors(format) ? kWordRowBytes : 0); }

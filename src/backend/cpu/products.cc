@@ -5,6 +5,15 @@
 #include "base/error.h"
 
 namespace stretto::cpu {
+namespace {
+
+// Rows are cut finer than kMaxProductRows where a narrow matrix would leave threads idle.
+int row_blocks(int rows, int bands, int threads) {
+  constexpr int kTasksPerThread = 3;
+  return std::max(ceil_div(rows, kMaxProductRows), std::min(rows / kMaxTileRows, kTasksPerThread * threads / bands));
+}
+
+}  // namespace
 
 void Products::run(std::span<const Product> products) {
   blocks_.clear();
@@ -16,12 +25,14 @@ void Products::run(std::span<const Product> products) {
     const PackedMatrix& matrix = packed(*product.op.weights);
     STRETTO_CHECK(product.op.x.width == matrix.inputs() && product.op.out.width == matrix.outputs());
     const int rows = product.op.out.count;
-    for (int first = 0, left = ceil_div(rows, kMaxProductRows); left > 0; --left) {
+    const int bands = static_cast<int>(matrix.bands().size());
+    const int threads = machine_.pool.size() / static_cast<int>(products.size());
+    for (int first = 0, left = row_blocks(rows, bands, threads); left > 0; --left) {
       const int count = (rows - first) / left;
       blocks_.push_back({&product, first, packing_tasks, band_tasks, input_bytes, {count}});
       first += count;
       packing_tasks += count;
-      band_tasks += static_cast<int>(matrix.bands().size());
+      band_tasks += bands;
       input_bytes += matrix.input_bytes(count);
     }
     work += int64_t{matrix.outputs()} * matrix.inputs() * rows / 4;

@@ -61,7 +61,8 @@ void norm(Machine& machine, const Norm& op) {
   for_each_row(machine, op.out, 1, [&](int row) {
     for (int first = 0; first < op.x.width; first += group) {
       machine.kernels.norm(row_of(op.x, row) + first, group, optional_row(op.weight, 0), op.epsilon,
-                           op.residual ? row_of(op.residual, row) + first : nullptr, op.scale, row_of(op.out, row) + first);
+                           op.residual ? row_of(op.residual, row) + first : nullptr, op.scale,
+                           row_of(op.out, row) + first);
     }
   });
 }

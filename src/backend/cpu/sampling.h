@@ -60,7 +60,8 @@ class Sampler {
 
  private:
   Logits candidates_of(const Logits& logits, const ScoreRequest& request);
-  float top_p_cutoff(const Kernels& kernels, const Logits& candidates, float best, float floor, const ScoreRequest& request);
+  float top_p_cutoff(const Kernels& kernels, const Logits& candidates, float best, float floor,
+                     const ScoreRequest& request);
 
   struct Weighted {
     uint32_t rank;  // Orders as the logit does.

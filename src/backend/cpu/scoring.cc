@@ -155,7 +155,8 @@ double Scorer::log_sum_exp(int row) const {
   float largest = -INFINITY;
   for (int block = 0; block < blocks_; ++block) largest = std::max(largest, of_block(block).largest);
   double sum = 0;
-  for (int block = 0; block < blocks_; ++block) sum += of_block(block).sum * std::exp(of_block(block).largest - largest);
+  for (int block = 0; block < blocks_; ++block)
+    sum += of_block(block).sum * std::exp(of_block(block).largest - largest);
   return largest + std::log(sum);
 }
 
@@ -245,7 +246,11 @@ void Scorer::blend_all(const Scoring& op) {
     for (const PackedMatrix::Band& band : head.bands()) {
       for (int i = 0; i < rows; ++i) {
         float padded[kStripOutputs] = {};
-        std::copy_n(rows_[blended_rows_[i]].all_logits + band.first_output, band.outputs, padded);
+        const float* probabilities = rows_[blended_rows_[i]].all_logits + band.first_output;
+        for (int ahead = 0; ahead < kStripOutputs; ahead += kCacheLine / sizeof(float)) {
+          __builtin_prefetch(probabilities + kStripOutputs + ahead);
+        }
+        std::copy_n(probabilities, band.outputs, padded);
         kernels.pack_floats(padded, kStripOutputs, i, rows, input);
       }
       for (int square = 0; square < count; ++square) {

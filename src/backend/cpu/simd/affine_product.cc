@@ -22,6 +22,16 @@ constexpr hn::ScalableTag<int16_t> kI16;
 constexpr float kMaxInputCode = 127;
 constexpr bool kHasVnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
 
+// The compiler's own vectors. Highway's integer vectors all have 64-bit lanes underneath on x86, and GCC answers a sum
+// that is carried around a loop in that type with two copies of it, which then spill.
+using Sums16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using Sums32 = int32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class Vector, class Sums>
+HWY_INLINE Vector as(Sums sums) {
+  return Vector{reinterpret_cast<decltype(Vector::raw)>(sums)};
+}
+
 // Adds four products of a code and an activation to each lane, in the way that the target does best.
 template <int Bits>
 struct QuadDot {
@@ -31,28 +41,36 @@ struct QuadDot {
   // Subtracted from each code, where the instruction wants signed ones or full bytes would saturate it.
   static constexpr int kOffset = !kHasVnni && Bits == 8 ? 128 : 0;
 
+  // Moving the signs to the activations takes a second register for each vector of codes.
+  static constexpr int kSpareRows = HWY_ARCH_X86 && kOffset != 0 ? 3 : 1;
+
   static HWY_INLINE Words codes(Words words, int quad) {
     if constexpr (Bits == 8) return words ^ hn::Set(kU32, kOffset * 0x01010101U);
     return (quad == 0 ? words : hn::ShiftRight<4>(words)) & hn::Set(kU32, 0x0F0F0F0F);
   }
 
-  static HWY_INLINE Ints add(Ints sums, Words codes, Ints inputs) {
+  using Sums = std::conditional_t<kNarrowSums, Sums16, Sums32>;
+
+  static HWY_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
     const auto x = hn::BitCast(kI8, inputs);
+    const auto w = hn::BitCast(kI8, codes);
     if constexpr (kHasVnni) {
-      return hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kU8, codes), x, sums);
+      return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kU8, w), x, as<Ints>(sums)).raw);
     } else if constexpr (kNarrowSums) {
-      return hn::BitCast(kI32, hn::BitCast(kI16, sums) + hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, codes), x));
+      sums += reinterpret_cast<Sums>(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x).raw);
+      asm volatile("" : "+x"(sums));  // Or GCC does all the multiplications first, and spills their results.
+      return sums;
     } else if constexpr (HWY_ARCH_X86) {
-      const auto w = hn::BitCast(kI8, codes);
       const auto signed_x = hn::IfNegativeThenNegOrUndefIfZero(w, x);
-      return sums + widen(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, hn::Abs(w)), signed_x));
+      return sums + reinterpret_cast<Sums>(
+                        widen(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, hn::Abs(w)), signed_x)).raw);
     } else {
-      return hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, codes), x, sums);
+      return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, w, x, as<Ints>(sums)).raw);
     }
   }
 
-  static HWY_INLINE Floats finish(Ints sums) {
-    return hn::ConvertTo(kF32, kNarrowSums ? widen(hn::BitCast(kI16, sums)) : sums);
+  static HWY_INLINE Floats finish(Sums sums) {
+    return hn::ConvertTo(kF32, kNarrowSums ? widen(as<hn::Vec<decltype(kI16)>>(sums)) : as<Ints>(sums));
   }
 
   static HWY_INLINE Ints widen(hn::Vec<decltype(kI16)> pairs) {
@@ -75,13 +93,15 @@ struct GroupShape {
 
 // A run's products are summed exactly in registers, then scaled and added to the F32 sums in memory.
 template <int Bits>
-struct AffineTile {
+struct AffineTile : TileDefaults {
+  using Run = Int8Run;
   using Dot = QuadDot<Bits>;
+  using Sums = typename Dot::Sums;
   static constexpr int kQuads = 8 / Bits;  // In a word.
 
   template <int Height>
   static HWY_NOINLINE void run(const TileWork<Int8Run>& work, const GroupShape& group) {
-    constexpr int kVectors = tile_vectors(Height);
+    constexpr int kVectors = tile_vectors(Height + Dot::kSpareRows);
     constexpr int kWidth = kVectors * kLanes;
     const GroupShape shape = group;
     const int blocks = work.blocks;
@@ -95,11 +115,11 @@ struct AffineTile {
       for (int b = 0; b < blocks; ++b, block += shape.block_bytes) {
         const std::byte* words = block + 4 * output;
         for (int run = 0; run < shape.runs; ++run, x += Height) {
-          Ints dots[Height][kVectors];
+          Sums dots[Height][kVectors];
           STRETTO_UNROLL
           for (int r = 0; r < Height; ++r) {
             STRETTO_UNROLL
-            for (int v = 0; v < kVectors; ++v) dots[r][v] = hn::Zero(kI32);
+            for (int v = 0; v < kVectors; ++v) dots[r][v] = Sums{};
           }
           int word = 0;
           do {
@@ -114,7 +134,7 @@ struct AffineTile {
   }
 
   template <int Height, int Vectors>
-  static HWY_INLINE void add_word(const std::byte* words, const Int8Run* x, int word, Ints (&dots)[Height][Vectors]) {
+  static HWY_INLINE void add_word(const std::byte* words, const Int8Run* x, int word, Sums (&dots)[Height][Vectors]) {
     STRETTO_UNROLL
     for (int quad = 0; quad < kQuads; ++quad) {
       Words codes[Vectors];
@@ -132,7 +152,7 @@ struct AffineTile {
   }
 
   template <int Height, int Vectors>
-  static HWY_INLINE void add_run(const Ints (&dots)[Height][Vectors], const Int8Run* x, FloatType type,
+  static HWY_INLINE void add_run(const Sums (&dots)[Height][Vectors], const Int8Run* x, FloatType type,
                                  const std::byte* planes, int output, float* sums) {
     STRETTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
@@ -153,11 +173,11 @@ void multiply_affine(const Strip& strip, const std::byte* input, int rows, float
   const StripLayout& layout = strip.layout;
   const int columns = run_columns(affine_input_form(layout));
   const GroupShape shape{layout.scale_type, layout.code_bytes(), layout.block_bytes(), layout.block_columns / columns,
-                         columns * code_bits(layout.format) / 32};
+                         columns * value_bits(layout.format) / 32};
   if (layout.format == WeightFormat::kAffine4) {
-    walk_strip<AffineTile<4>, Int8Run>(strip, shape.runs, input, rows, sums, false, shape);
+    walk_strip<AffineTile<4>>(strip, {input, rows, shape.runs}, sums, shape);
   } else {
-    walk_strip<AffineTile<8>, Int8Run>(strip, shape.runs, input, rows, sums, false, shape);
+    walk_strip<AffineTile<8>>(strip, {input, rows, shape.runs}, sums, shape);
   }
 }
 

@@ -15,7 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace stretto::cpu::HWY_NAMESPACE {
 namespace {
 
-HWY_FLATTEN void norm(const float* x, int size, const float* weight, float epsilon, const float* residual, float scale, float* out) {
+HWY_FLATTEN void norm(const float* x, int size, const float* weight, float epsilon, const float* residual, float scale,
+                      float* out) {
   Floats squares = hn::Zero(kF32);
   for_each_vector(size, [&](int i, int lanes) HWY_ATTR {
     const Floats value = load(x + i, lanes);
@@ -40,14 +41,11 @@ HWY_FLATTEN void combine(const float* a, float a_scale, const float* b, float b_
 HWY_INLINE Floats activate(Activation activation, Floats x) {
   constexpr float kTwiceRootTwoOverPi = 1.59576912F;
   switch (activation) {
-    case Activation::kSilu:
-      return x * sigmoid(x);
+    case Activation::kSilu: return x * sigmoid(x);
     case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2 u).
       return x * sigmoid(x * hn::MulAdd(x * x, splat(kTwiceRootTwoOverPi * 0.044715F), splat(kTwiceRootTwoOverPi)));
-    case Activation::kSigmoid:
-      return sigmoid(x);
-    default:
-      return x;
+    case Activation::kSigmoid: return sigmoid(x);
+    default: return x;
   }
 }
 
@@ -87,7 +85,8 @@ HWY_INLINE Floats tanh(Floats x) {
 
 HWY_FLATTEN void soft_cap(float* x, int size, float cap) {
   const Floats inverse = splat(1 / cap);
-  for_each_vector(size, [&](int i, int lanes) HWY_ATTR { store(splat(cap) * tanh(load(x + i, lanes) * inverse), x + i, lanes); });
+  for_each_vector(
+      size, [&](int i, int lanes) HWY_ATTR { store(splat(cap) * tanh(load(x + i, lanes) * inverse), x + i, lanes); });
 }
 
 HWY_FLATTEN float largest(const float* x, int size) {

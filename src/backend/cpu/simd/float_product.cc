@@ -34,12 +34,22 @@ class BlockReader {
   static constexpr StripLayout kLayout{Format, FloatType::kE4m3};
 
   HWY_INLINE BlockReader(const std::byte* block, int output)
-      : codes_(block + output * (Format == WeightFormat::kNvfp4 ? 4 : code_bits(Format) / 8)) {
+      : codes_(block + output * (Format == WeightFormat::kNvfp4 ? 4 : value_bits(Format) / 8)) {
     if constexpr (Format == WeightFormat::kNvfp4) {
       STRETTO_UNROLL
       for (int v = 0; v < Vectors; ++v) {
         scales_[v] = load_as_floats(FloatType::kE4m3, block + kLayout.code_bytes(), output + v * kLanes);
       }
+    }
+  }
+
+  // Shifts are cheaper by a constant.
+  template <class Body>
+  static HWY_INLINE void for_each_column(const Body& body) {
+    constexpr int kTogether = Format == WeightFormat::kNvfp4 ? 8 : 1;
+    for (int first = 0; first < kFloatBlockColumns / kTogether; ++first) {
+      STRETTO_UNROLL
+      for (int i = 0; i < kTogether; ++i) body(first * kTogether | i);
     }
   }
 
@@ -65,10 +75,13 @@ class BlockReader {
 };
 
 template <WeightFormat Format>
-struct FloatTile {
+struct FloatTile : TileDefaults {
+  using Run = FloatRun;
+  static constexpr int kMaxHeight = Format == WeightFormat::kNvfp4 ? 4 : kTileRows;
+
   template <int Height>
-  static HWY_NOINLINE void run(const TileWork<FloatRun>& work) {
-    constexpr int kVectors = tile_vectors(Height);
+  static HWY_NOINLINE HWY_FLATTEN void run(const TileWork<FloatRun>& work) {
+    constexpr int kVectors = tile_vectors(Height + (Format == WeightFormat::kNvfp4 ? 3 : 1));
     constexpr int kWidth = kVectors * kLanes;
     using Reader = BlockReader<Format, kVectors>;
     constexpr int kBlockBytes = Reader::kLayout.block_bytes();
@@ -88,7 +101,7 @@ struct FloatTile {
       for (int block = 0; block < work.blocks; ++block) {
         const Reader reader(work.weights + block * kBlockBytes, output);
         const FloatRun* x = work.input + block * Height;
-        for (int column = 0; column < kFloatBlockColumns; ++column) {
+        Reader::for_each_column([&](int column) HWY_ATTR {
           prefetcher.step();
           Floats weights[kVectors];
           STRETTO_UNROLL
@@ -99,7 +112,7 @@ struct FloatTile {
             STRETTO_UNROLL
             for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(value, weights[v], sums[r][v]);
           }
-        }
+        });
       }
       STRETTO_UNROLL
       for (int r = 0; r < Height; ++r) {
@@ -108,6 +121,32 @@ struct FloatTile {
       }
     }
   }
+};
+
+// For many rows, a format that is costly to decode is widened once, a chunk at a time. The bits are the same.
+template <WeightFormat Format>
+class WideningTile : public FloatTile<WeightFormat::kF32> {
+ public:
+  static int chunk_blocks(int /*block_bytes*/) { return kBlocks; }
+
+  HWY_FLATTEN const std::byte* prepare_chunk(const std::byte* weights, int blocks) {
+    using Reader = BlockReader<Format, 2>;
+    for (int block = 0; block < blocks; ++block) {
+      for (int output = 0; output < kStripOutputs; output += kPanel) {
+        const Reader reader(weights + block * Reader::kLayout.block_bytes(), output);
+        Reader::for_each_column([&](int column) HWY_ATTR {
+          store(reader.read(column, 0), widened_[block][column] + output);
+          store(reader.read(column, 1), widened_[block][column] + output + kLanes);
+        });
+      }
+    }
+    return reinterpret_cast<const std::byte*>(widened_);
+  }
+
+ private:
+  static constexpr int kBlocks = 6;
+
+  HWY_ALIGN float widened_[kBlocks][kFloatBlockColumns][kStripOutputs];
 };
 
 // Calls body(the format as a constant), unless it is affine.
@@ -126,11 +165,16 @@ const float* output_factors(const Strip& strip) {
 
 void multiply_floats(const Strip& strip, const std::byte* input, int rows, float* sums) {
   with_float_format(strip.layout.format, [&](auto format) HWY_ATTR {
-    walk_strip<FloatTile<format()>, FloatRun>(strip, 1, input, rows, sums, false);
+    constexpr WeightFormat kFormat = decltype(format)::value;
+    if constexpr (is_quantized(kFormat)) {
+      if (rows > FloatTile<kFormat>::kMaxHeight) return walk_strip<WideningTile<kFormat>>(strip, {input, rows}, sums);
+    }
+    walk_strip<FloatTile<kFormat>>(strip, {input, rows}, sums);
   });
   if (!has_output_factors(strip.layout.format)) return;
   const float* factors = output_factors(strip);
-  for (int i = 0; i < rows * kStripOutputs; i += kLanes) store(load(sums + i) * load(factors + i % kStripOutputs), sums + i);
+  for (int i = 0; i < rows * kStripOutputs; i += kLanes)
+    store(load(sums + i) * load(factors + i % kStripOutputs), sums + i);
 }
 
 void pack_floats(const float* x, int columns, int row, int rows, std::byte* input) {
@@ -149,7 +193,7 @@ void unpack_affine(const Strip& strip, int first_column, int output, Square& wei
   const std::byte* block = strip.data + static_cast<size_t>(first_column / layout.block_columns) * layout.block_bytes();
   const Floats scales = load_as_floats(layout.scale_type, block + layout.code_bytes(), output);
   const Floats biases = load_as_floats(layout.scale_type, block + layout.code_bytes(), kStripOutputs + output);
-  const int bits = code_bits(layout.format);
+  const int bits = value_bits(layout.format);
   for (int i = 0, column = first_column % layout.block_columns; i < kFloatBlockColumns; ++i, ++column) {
     const Words words = load_words(block + column * bits / 32 * kWordRowBytes + 4 * output);
     const int shift = 8 * (column % 4) + (bits == 4 ? column & 4 : 0);
@@ -181,15 +225,29 @@ void unpack_panel(const Strip& strip, int first_column, int output, Square& weig
   }
 }
 
+// One output's codes lie too far apart for the processor to see them coming.
+void prefetch_output(const Strip& strip, int first_column, int output) {
+  const StripLayout& layout = strip.layout;
+  const int code_bytes = value_bits(layout.format) < 8 || is_affine(layout.format) ? 4 : value_bits(layout.format) / 8;
+  const int end = std::min(layout.blocks(), ceil_div(first_column + kStripOutputs, layout.block_columns));
+  const int block_bytes = layout.block_bytes();
+  for (int block = ceil_div(first_column, layout.block_columns); block < end; ++block) {
+    for (int offset = output * code_bytes; offset < block_bytes; offset += kStripOutputs * code_bytes) {
+      prefetch(strip.data + static_cast<size_t>(block) * block_bytes + offset);
+    }
+  }
+}
+
 void read_weights(const Strip& strip, int output, float* out) {
   HWY_ALIGN Square weights;
   for (int first = 0; first < strip.layout.columns; first += kStripOutputs) {
+    prefetch_output(strip, first + kStripOutputs, output);
     unpack_panel(strip, first, output / kPanel * kPanel, weights);
     for (int i = 0; i < std::min(kStripOutputs, strip.layout.columns - first); ++i) out[first + i] = weights[i][output];
   }
 }
 
-// A square of the strip, transposed, is itself an F32 strip.
+// A square of the strip, transposed, is itself a chunk of an F32 strip.
 void multiply_transposed(const Strip& strip, int first_column, const std::byte* input, int rows, float* sums) {
   HWY_ALIGN Square weights;
   HWY_ALIGN Square transposed;
@@ -205,8 +263,15 @@ void multiply_transposed(const Strip& strip, int first_column, const std::byte* 
       for (int i = 0; i < kLanes; ++i) store(hn::BitCast(kF32, square[i]), transposed[column + i] + row);
     }
   }
-  const Strip as_strip{{.format = WeightFormat::kF32, .columns = kStripOutputs}, reinterpret_cast<std::byte*>(transposed)};
-  walk_strip<FloatTile<WeightFormat::kF32>, FloatRun>(as_strip, 1, input, rows, sums, true);
+  constexpr int kBlocks = kStripOutputs / kFloatBlockColumns;
+  const StripLayout& layout = strip.layout;
+  const size_t next_block = ceil_div(first_column + kStripOutputs, layout.block_columns);
+  const TileWork<FloatRun> work{.weights = reinterpret_cast<std::byte*>(transposed),
+                                .blocks = kBlocks,
+                                .resumed = true,
+                                .ahead = strip.data + next_block * layout.block_bytes(),
+                                .ahead_bytes = ceil_div(kStripOutputs, layout.block_columns) * layout.block_bytes()};
+  walk_rows<FloatTile<WeightFormat::kF32>>(work, {input, rows}, 0, kBlocks, sums);
 }
 
 }  // namespace

@@ -88,27 +88,18 @@ HWY_INLINE void spread_nibbles(const uint32_t* words, std::byte* to) {
 void pack_codes(const WeightView& view, const StripLayout& layout, std::byte* strip) {
   const int block_words = layout.code_bytes() / kWordRowBytes;
   const int row_words = layout.blocks() * block_words;
-  const auto row_bytes = static_cast<int>(int64_t{view.cols} * code_bits(view.format) / 8);
+  const auto row_bytes = static_cast<int>(int64_t{view.cols} * value_bits(view.format) / 8);
   const int scale_bytes = layout.block_bytes() - layout.code_bytes();
   HWY_ALIGN uint32_t words[kLanes][kStripOutputs];
   for (int word = 0, in_block = 0; word < row_words; ++word) {
     if (word % kLanes == 0) transpose_words(view.values, view.rows, row_bytes, word, words);
     const uint32_t* from = words[word % kLanes];
     switch (view.format) {
-      case WeightFormat::kBf16:
-        pair_bf16(from, strip);
-        break;
-      case WeightFormat::kF16:
-        split_codes<uint16_t>(from, strip);
-        break;
-      case WeightFormat::kFp8:
-        split_codes<uint8_t>(from, strip);
-        break;
-      case WeightFormat::kAffine4:
-        spread_nibbles(from, strip);
-        break;
-      default:
-        std::memcpy(strip, from, kWordRowBytes);
+      case WeightFormat::kBf16: pair_bf16(from, strip); break;
+      case WeightFormat::kF16: split_codes<uint16_t>(from, strip); break;
+      case WeightFormat::kFp8: split_codes<uint8_t>(from, strip); break;
+      case WeightFormat::kAffine4: spread_nibbles(from, strip); break;
+      default: std::memcpy(strip, from, kWordRowBytes);
     }
     strip += kWordRowBytes;
     if (++in_block == block_words) {
@@ -130,7 +121,7 @@ void scatter_columns(const ByteRows& plane, int rows, int columns, std::byte* to
 void pack_strip(const WeightView& view, const StripLayout& layout, std::byte* strip) {
   pack_codes(view, layout, strip);
 
-  const int size = type_bytes(view.scale_type);
+  const size_t size = float_bytes(view.scale_type);
   const auto scatter = size == 4 ? scatter_columns<4> : size == 2 ? scatter_columns<2> : scatter_columns<1>;
   std::byte* scales = strip + layout.code_bytes();
   auto* factors = reinterpret_cast<float*>(strip + layout.factors_offset());

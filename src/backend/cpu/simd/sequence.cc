@@ -62,7 +62,8 @@ void store_key_value(const float* key, const float* value, HeadLayout layout, in
   for (int i = 0; i < layout.head_size; ++i) keys[i * kPanel] = key[i];
   float* values = reinterpret_cast<float*>(head + layout.values_offset()) + slot * kPanel;
   for (int i = 0; i < layout.padded_size(); i += kLanes) {
-    store(load(value + i, std::clamp(layout.head_size - i, 0, kLanes)), values + i / kPanel * kPanel * kPageSlots + i % kPanel);
+    store(load(value + i, std::clamp(layout.head_size - i, 0, kLanes)),
+          values + i / kPanel * kPanel * kPageSlots + i % kPanel);
   }
 }
 
@@ -91,7 +92,9 @@ void weigh_keys(float* scores, int first, int end, int lo, int hi, PartialAttent
 }
 
 // Keys are numbered from the chunk's first here.
-void attend_tile(const AttentionChunk& chunk, int first_query, int height) {
+void attend_tile(const AttentionChunk& chunk, const RowTiles& tiles, int tile) {
+  const int first_query = tiles.first_row(tile);
+  const int height = tiles.height(tile);
   int lows[kTileRows];
   int highs[kTileRows];
   int lo = kChunkKeys;
@@ -112,10 +115,22 @@ void attend_tile(const AttentionChunk& chunk, int first_query, int height) {
   const auto values_at = [&](int key) { return keys_at(key) + layout.values_offset() / sizeof(float); };
   const auto key_panel = [&](int key) { return keys_at(key) + key % kPageSlots * layout.head_size; };
 
+  // The first tile fetches just ahead of itself. The others find this chunk in cache, and share fetching the next.
+  const auto in_next_chunk = [&](int key) {
+    const KeyRow& keys = chunk.visible[first_query];
+    const int next = chunk.first_key + key + kChunkKeys;
+    return next >= keys.lo && next < keys.hi ? key + kChunkKeys : key;
+  };
+  const auto share_of_next_chunk = [&](int key) {
+    return key / kPageSlots % (tiles.count - 1) == tile - 1 ? in_next_chunk(key) : key;
+  };
+
   HWY_ALIGN float scores[kTileRows][kQueryStride];
   const int first = lo / kPanel * kPanel;
   for (int key = first; key < hi; key += kPanel) {
-    const float* ahead = key + kPanel < hi ? key_panel(key + kPanel) : values_at(lo);
+    const float* ahead = tile > 0            ? key_panel(share_of_next_chunk(key))
+                         : key + kPanel < hi ? key_panel(key + kPanel)
+                                             : values_at(lo);
     run_tile<PanelProduct>(height, PanelProduct{chunk.queries + first_query * kQueryStride, key_panel(key),
                                                 layout.head_size, scores[0] + key, kQueryStride, false, ahead});
   }
@@ -127,7 +142,9 @@ void attend_tile(const AttentionChunk& chunk, int first_query, int height) {
   for (int key = lo; key < hi;) {
     const int end = std::min(hi, (key / kPageSlots + 1) * kPageSlots);
     const float* values = values_at(key) + key % kPageSlots * kPanel;
-    const float* ahead = values_at(end < hi ? end : key);
+    const float* ahead = tile > 0   ? values_at(share_of_next_chunk(key))
+                         : end < hi ? values_at(end)
+                                    : keys_at(in_next_chunk(lo));
     for (int i = 0; i < layout.head_size; i += kPanel) {
       run_tile<PanelProduct>(height, PanelProduct{scores[0] + key, values + i * kPageSlots, end - key, sums + i,
                                                   sums_stride, key > lo, ahead + i * kPageSlots});
@@ -138,7 +155,7 @@ void attend_tile(const AttentionChunk& chunk, int first_query, int height) {
 
 void attend(const AttentionChunk& chunk) {
   const RowTiles tiles{chunk.count};
-  for (int tile = 0; tile < tiles.count; ++tile) attend_tile(chunk, tiles.first_row(tile), tiles.height(tile));
+  for (int tile = 0; tile < tiles.count; ++tile) attend_tile(chunk, tiles, tile);
 }
 
 void convolve(const float* const* inputs, const float* weights, int taps, int size, float* out) {

@@ -12,7 +12,7 @@ HWY_BEFORE_NAMESPACE();
 namespace stretto::cpu::HWY_NAMESPACE {
 
 // So many bytes of weights stay in the first-level cache while every tile of rows passes over them.
-inline constexpr int kChunkBytes = 16 << 10;
+inline constexpr int kChunkBytes = 24 << 10;
 
 // E4M3 is decoded by moving its fields to those of F16, which leaves it this much too small.
 inline constexpr float kE4m3Deficit = 256;
@@ -26,21 +26,20 @@ HWY_INLINE Floats load_as_floats(FloatType type, const std::byte* plane, int ind
   switch (type) {
     case FloatType::kBf16:
       return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kI32, hn::LoadU(shorts, as_shorts))));
-    case FloatType::kF16:
-      return hn::PromoteTo(kF32, hn::BitCast(halves, hn::LoadU(shorts, as_shorts)));
+    case FloatType::kF16: return hn::PromoteTo(kF32, hn::BitCast(halves, hn::LoadU(shorts, as_shorts)));
     case FloatType::kE4m3: {
       const auto codes = hn::PromoteTo(shorts, hn::LoadU(bytes, reinterpret_cast<const int8_t*>(plane) + index));
       return hn::PromoteTo(kF32, hn::BitCast(halves, hn::ShiftLeft<7>(codes) & hn::Set(shorts, ~0x4000)));
     }
-    default:
-      return load(reinterpret_cast<const float*>(plane) + index);
+    default: return load(reinterpret_cast<const float*>(plane) + index);
   }
 }
 
-// The vectors across a tile: as many as fit, for enough independent sums at few rows.
-constexpr int tile_vectors(int height) {
+// The vectors across a tile, each of which takes so many registers: as many as fit, to keep a low tile's sums
+// independent.
+constexpr int tile_vectors(int registers) {
   int vectors = std::min(kStripOutputs / kLanes, 8);
-  while (vectors > 2 && (height + 1) * vectors > kAccumulators + 4) vectors /= 2;
+  while (registers * vectors > kAccumulators + 4) vectors /= 2;
   return vectors;
 }
 
@@ -73,30 +72,52 @@ struct TileWork {
   int ahead_bytes;
 };
 
-// Runs Kernel over the whole strip for every row. Each sum takes the columns in order, whatever the tiling.
+struct StripInput {
+  const std::byte* data;
+  int rows;
+  int runs_per_block = 1;
+};
+
+// A kernel may replace these.
+struct TileDefaults {
+  static constexpr int kMaxHeight = kTileRows;
+
+  static int chunk_blocks(int block_bytes) { return std::max(1, kChunkBytes / block_bytes); }
+  static const std::byte* prepare_chunk(const std::byte* weights, int /*blocks*/) { return weights; }
+};
+
+// Runs a kernel for every tile of rows over one chunk, which starts at block `first` of the strip's `blocks`.
 template <class Kernel, class Run, class... Extra>
-void walk_strip(const Strip& strip, int runs_per_block, const std::byte* input, int rows, float* sums, bool resumed,
-                const Extra&... extra) {
-  const RowTiles tiles{rows};
+void walk_rows(TileWork<Run> work, const StripInput& input, int first, int blocks, float* sums, const Extra&... extra) {
+  const RowTiles tiles{input.rows};
+  work.ahead_bytes = ceil_div(work.ahead_bytes, tiles.count);
+  for (int tile = 0, row = 0; tile < tiles.count; ++tile) {
+    const int height = tiles.first_row(tile + 1) - row;
+    const size_t first_run = (static_cast<size_t>(row) * blocks + first * height) * input.runs_per_block;
+    work.input = reinterpret_cast<const Run*>(input.data) + first_run;
+    work.sums = sums + row * kStripOutputs;
+    run_tile<Kernel, Kernel::kMaxHeight>(height, work, extra...);
+    work.ahead += work.ahead_bytes;
+    row += height;
+  }
+}
+
+// Runs a kernel over the whole strip. Each sum takes the columns in order, whatever the tiling.
+template <class Kernel, class... Extra>
+void walk_strip(const Strip& strip, const StripInput& input, float* sums, const Extra&... extra) {
+  Kernel kernel;
   const int blocks = strip.layout.blocks();
   const int block_bytes = strip.layout.block_bytes();
-  const int chunk_blocks = std::max(1, kChunkBytes / block_bytes);
-  for (int block = 0; block < blocks; block += chunk_blocks) {
-    TileWork<Run> work;
-    work.weights = strip.data + static_cast<size_t>(block) * block_bytes;
-    work.blocks = std::min(chunk_blocks, blocks - block);
-    work.resumed = resumed || block > 0;
-    work.ahead = work.weights + chunk_blocks * block_bytes;
-    work.ahead_bytes = ceil_div(work.blocks * block_bytes, tiles.count);
-    for (int tile = 0, row = 0; tile < tiles.count; ++tile) {
-      const int height = tiles.first_row(tile + 1) - row;
-      work.input =
-          reinterpret_cast<const Run*>(input) + (static_cast<size_t>(row) * blocks + block * height) * runs_per_block;
-      work.sums = sums + row * kStripOutputs;
-      run_tile<Kernel>(height, work, extra...);
-      work.ahead += work.ahead_bytes;
-      row += height;
-    }
+  const int chunk_blocks = std::min(Kernel::chunk_blocks(block_bytes), blocks);
+  for (int first = 0; first < blocks; first += chunk_blocks) {
+    const std::byte* chunk = strip.data + static_cast<size_t>(first) * block_bytes;
+    const int count = std::min(chunk_blocks, blocks - first);
+    const TileWork<typename Kernel::Run> work{.weights = kernel.prepare_chunk(chunk, count),
+                                              .blocks = count,
+                                              .resumed = first > 0,
+                                              .ahead = chunk + chunk_blocks * block_bytes,
+                                              .ahead_bytes = count * block_bytes};
+    walk_rows<Kernel>(work, input, first, blocks, sums, extra...);
   }
 }
 
