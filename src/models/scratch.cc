@@ -1,0 +1,28 @@
+#include "models/scratch.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace stretto {
+namespace {
+
+constexpr size_t kMinChunkBytes = size_t{16} << 20;
+
+constexpr size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
+
+}  // namespace
+
+Rows Scratch::take(int count, int width, Element element) {
+  const size_t stride = round_up(width, 8);
+  const size_t bytes = round_up(count * stride * element_bytes(element), 256);
+  while (top_.chunk < chunks_.size() && top_.offset + bytes > chunks_[top_.chunk].bytes) top_ = {top_.chunk + 1, 0};
+  if (top_.chunk == chunks_.size()) {
+    const size_t chunk_bytes = std::max(kMinChunkBytes, std::bit_ceil(bytes));
+    chunks_.push_back({backend_.allocate(chunk_bytes), chunk_bytes});
+  }
+  std::byte* data = chunks_[top_.chunk].memory.get() + top_.offset;
+  top_.offset += bytes;
+  return {data, count, width, static_cast<int>(stride), element};
+}
+
+}  // namespace stretto
