@@ -1,0 +1,59 @@
+#include "decode/decoder.h"
+
+#include <algorithm>
+
+#include "models/vision_tower.h"
+
+namespace stretto {
+
+Decoder::Decoder(const DecodeContext& context, Sequence& sequence)
+    : caches{SequenceCache(context.target.cache_layout(), context.pool)},
+      context_(context),
+      sequence_(sequence),
+      sampler_(sequence),
+      initial_size_(sequence.size()) {}
+
+int Decoder::chunk_end(int prefill_rows) const {
+  if (!prefilling()) return sequence_.size();
+  const int begin = caches.target.length();
+  int end = begin + std::min({unread(), prefill_rows, sequence_.settings().prefill_step_size});
+  for (const int pause : pauses) {
+    if (begin < pause) end = std::min(end, pause);
+  }
+  for (const ImageKey& image : sequence_.key().images) {
+    if (image.begin < end && end < image.end) end = image.end;
+  }
+  return end;
+}
+
+std::span<Row> Decoder::plan_reading(Plan& plan, int prefill_rows) {
+  const int begin = caches.target.length();
+  const int end = chunk_end(prefill_rows);
+  reading_ = end - begin;
+  if (reading_ == 0) return {};
+  const std::span<Row> rows = plan.add_causal(target_segment(), begin, sequence_.tokens().subspan(begin, reading_));
+
+  cells_.clear();
+  const std::span<const ImageKey> images = sequence_.key().images;
+  for (size_t index = 0; index < images.size(); ++index) {
+    const ImageKey& image = images[index];
+    if (image.begin < begin || image.begin >= end) continue;
+    const VisionTower& tower = *context_.target.vision();
+    cells_.emplace_back(context_.pool, image.end - image.begin, context_.target.traits().hidden_size);
+    tower.encode(context_.pool.backend(), sequence_.image(index), cells_.back());
+    for (Row& row : rows.subspan(image.begin - begin, image.end - image.begin)) {
+      row.input = cells_.back().row(row.position - image.begin);
+      if (!tower.traits().bidirectional) continue;
+      row.block_begin = image.begin;
+      row.block_end = image.end;
+    }
+  }
+  return rows;
+}
+
+void Decoder::finish_reading() {
+  caches.target.commit(reading_);
+  cells_.clear();
+}
+
+}  // namespace stretto

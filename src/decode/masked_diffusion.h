@@ -1,0 +1,17 @@
+// Nemotron's diffusion mode: block after block, bidirectional passes fill masks by confidence.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "decode/decoder.h"
+
+namespace stretto {
+
+std::unique_ptr<Decoder> make_masked_decoder(const DecodeContext& context, Sequence& sequence);
+
+// How many masks a step fills, given their confidences in falling order. Every rule accepts a leading run, and at least
+// one. `steps_left` counts this step.
+int count_unmasked(const MaskedSettings& settings, std::span<const float> confidences, int steps_left);
+
+}  // namespace stretto
