@@ -68,7 +68,7 @@ struct EngineLoad {
 // A submitted request. Destroying it cancels the request. One thread may read it while any other cancels.
 class Generation {
  public:
-  struct State;
+  class State;
   explicit Generation(std::shared_ptr<State> state);
   Generation(Generation&& other) noexcept;
   Generation& operator=(Generation&& other) noexcept;

@@ -1,0 +1,47 @@
+// A request as the scheduler sees it.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <memory>
+#include <optional>
+
+#include "decode/decoder.h"
+#include "decode/sequence.h"
+
+namespace stretto {
+
+using Clock = std::chrono::steady_clock;
+
+inline double seconds_between(Clock::time_point from, Clock::time_point to) {
+  return std::chrono::duration<double>(to - from).count();
+}
+
+// Only `cancelled` may be touched from another thread than the scheduler's.
+class Job : public Listener {
+ public:
+  Job(Settings settings, Prompt prompt)
+      : sequence(std::move(settings), std::move(prompt), *this), stable_length(sequence.size()) {}
+
+  // At admission, and again after each preemption.
+  virtual std::unique_ptr<Decoder> start(const DecodeContext& context) { return make_decoder(context, sequence); }
+
+  // After each pass that it took part in.
+  virtual void on_pass() {}
+
+  // Called once. With no error and no finish reason, it was cancelled.
+  virtual void on_end(const std::exception_ptr& error) = 0;
+
+  Sequence sequence;
+  int stable_length;  // The part of the prompt that later requests are likely to start with.
+  std::atomic<bool> cancelled = false;
+
+  Clock::time_point submitted = Clock::now();
+  std::optional<Clock::time_point> admitted;
+  std::optional<Clock::time_point> prefilled;
+  int cached_tokens = 0;
+  size_t peak_cache_bytes = 0;  // Of all requests, while it ran.
+};
+
+}  // namespace stretto

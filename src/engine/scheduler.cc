@@ -1,0 +1,242 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace stretto {
+
+Scheduler::Scheduler(LoadedModel& model, const SchedulerOptions& options)
+    : options_(options),
+      prefill_rows_(model.memory.prefill_rows),
+      pool_(*model.backend, model.memory.cache_bytes),
+      context_{*model.target, model.drafter.get(), pool_, costs_},
+      runner_(*model.backend) {}
+
+void Scheduler::step() {
+  drop_cancelled();
+  admit();
+  begin_costing();
+  run(Phase::kDrafter);
+  // Now a drafter's cache has caught up with a prefill, and no sliding page of the last chunk is gone yet.
+  for (Running& entry : running_) store_checkpoints(entry);
+  run(Phase::kTarget);
+}
+
+void Scheduler::drop_cancelled() {
+  for (Running& entry : running_) {
+    if (entry.job->cancelled) end(entry, nullptr);
+  }
+  running_.remove_if([](const Running& entry) { return !entry.decoder; });
+  std::erase_if(waiting_, [](const std::shared_ptr<Job>& job) {
+    const bool cancelled = job->cancelled;
+    if (cancelled) job->on_end(nullptr);
+    return cancelled;
+  });
+}
+
+void Scheduler::cancel_all() {
+  for (Running& entry : running_) entry.job->cancelled = true;
+  for (const std::shared_ptr<Job>& job : waiting_) job->cancelled = true;
+  drop_cancelled();
+}
+
+// A request is admitted only when there are prefill rows to spare. It loses nothing by waiting, and may then find its
+// prefix in the cache.
+void Scheduler::admit() {
+  const auto unread = [](const Running& entry) {
+    return entry.decoder && entry.decoder->prefilling()
+               ? entry.job->sequence.size() - entry.decoder->caches.target.length()
+               : 0;
+  };
+  int rows = 0;
+  for (const Running& entry : running_) rows += unread(entry);
+  if (running_.empty()) short_of_memory_ = false;
+  while (!waiting_.empty() && !short_of_memory_ && std::ssize(running_) < options_.parallel && rows < prefill_rows_) {
+    Running& entry = running_.emplace_back(Running{std::move(waiting_.front())});
+    waiting_.pop_front();
+    try {
+      start(entry);
+      rows += unread(entry);
+    } catch (...) {
+      end(entry, std::current_exception());
+      running_.pop_back();
+    }
+  }
+}
+
+void Scheduler::start(Running& entry) {
+  Job& job = *entry.job;
+  const bool first_time = !job.admitted;
+  if (first_time) job.admitted = Clock::now();
+  entry.decoder = job.start(context_);
+  if (!options_.prefix_cache) return;
+
+  Caches& caches = entry.decoder->caches;
+  const PrefixKey key = job.sequence.key();
+  int shared_length = 0;
+  try {
+    shared_length = prefix_cache_.restore(key, caches);
+  } catch (const OutOfBlocks&) {
+    // No room for a copy of the recurrent state: it starts from nothing, and planning makes room.
+  }
+  if (!job.prefilled) job.cached_tokens = std::min(caches.target.length(), job.sequence.prompt_size());
+
+  // Two tokens must follow a checkpoint: one for the cache's key, and one so that the drafter is still prefilling.
+  const int last = job.sequence.size() - 2;
+  for (const int limit : {std::min(shared_length, job.stable_length - 1), job.stable_length - 1}) {
+    const int length = shareable_length(key.images, std::min(limit, last));
+    if (length > caches.target.length()) entry.checkpoints.push_back(length);
+  }
+  if (context_.target.cache_layout().state_bytes > 0) entry.decoder->pauses = entry.checkpoints;
+}
+
+void Scheduler::begin_costing() {
+  Load load{.followers = 0, .other_rows = other_rows_};
+  for (const Running& entry : running_) {
+    load.followers += entry.decoder->follows_costs();
+    load.keys += entry.job->sequence.size();
+  }
+  if (load.followers == std::ssize(running_)) load.other_rows = 0;
+  costs_.begin_step(load);
+}
+
+void Scheduler::run(Phase phase) {
+  const Clock::time_point started = Clock::now();
+  planned_.clear();
+  plans_.clear();
+  int rows = 0;
+  int other_rows = 0;
+  int prefill_rows = 0;
+  int scores = 0;
+  for (Running& entry : running_) {
+    plan(entry, phase, std::max(0, prefill_rows_ - prefill_rows));
+    if (!entry.decoder || entry.plan.empty()) continue;
+    planned_.push_back(&entry);
+    plans_.push_back(&entry.plan);
+    const int count = static_cast<int>(entry.plan.rows().size());
+    rows += count;
+    scores += static_cast<int>(entry.plan.requests().size());
+    if (entry.decoder->prefilling()) {
+      prefill_rows += count;
+    } else if (!entry.decoder->follows_costs()) {
+      other_rows += count;
+    }
+  }
+
+  if (!plans_.empty()) {
+    try {
+      runner_.run(plans_);
+    } catch (...) {
+      for (Running* entry : planned_) end(*entry, std::current_exception());
+      planned_.clear();
+    }
+  }
+  if (!planned_.empty() && prefill_rows == 0) {
+    const double seconds = seconds_between(started, Clock::now());
+    if (phase == Phase::kTarget) {
+      costs_.record_pass(rows, seconds);
+    } else if (scores > 0) {
+      costs_.record_drafting(scores, seconds);
+    }
+  }
+  if (phase == Phase::kTarget && !planned_.empty()) {
+    ++passes_;
+    other_rows_ = other_rows;
+  }
+  for (size_t i = 0; i < planned_.size(); ++i) take(*planned_[i], runner_.scores(i), phase);
+  running_.remove_if([](const Running& entry) { return !entry.decoder; });
+}
+
+void Scheduler::plan(Running& entry, Phase phase, int prefill_rows) {
+  while (entry.decoder) {
+    try {
+      entry.plan.clear();
+      if (phase == Phase::kDrafter) {
+        entry.decoder->plan_drafter(entry.plan);
+      } else {
+        entry.decoder->plan(entry.plan, prefill_rows);
+      }
+      entry.plan.reserve_slots();
+      return;
+    } catch (const OutOfBlocks&) {
+      if (!make_room()) end(entry, std::current_exception());
+    } catch (...) {
+      end(entry, std::current_exception());
+    }
+  }
+}
+
+// Requests are planned from the oldest on, so the one that is preempted is not in this pass yet. It may be the one that
+// needs the room, unless that is the only one.
+bool Scheduler::make_room() {
+  if (prefix_cache_.evict()) return true;
+  const auto alive = [](const Running& entry) { return entry.decoder != nullptr; };
+  if (std::ranges::count_if(running_, alive) < 2) return false;
+  Running& youngest = *std::find_if(running_.rbegin(), running_.rend(), alive);
+  youngest.decoder = nullptr;
+  waiting_.push_front(youngest.job);
+  short_of_memory_ = true;
+  ++preemptions_;
+  return true;
+}
+
+void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase) {
+  Job& job = *entry.job;
+  try {
+    if (std::ranges::any_of(scores, [](const Score& score) { return score.token == kNoToken; })) {
+      fail("the model gave no usable token: its logits are not numbers");
+    }
+    if (phase == Phase::kTarget) {
+      job.sequence.counters.passes += entry.plan.segments().back().stage + 1;
+      if (job.prefilled) job.sequence.counters.decode_passes += entry.plan.segments().back().stage + 1;
+    }
+    job.peak_cache_bytes = std::max(job.peak_cache_bytes, pool_.used_bytes());
+    entry.decoder->take(scores);
+    if (!job.prefilled && !entry.decoder->prefilling()) job.prefilled = Clock::now();
+    job.on_pass();
+  } catch (...) {
+    end(entry, std::current_exception());
+    return;
+  }
+  if (job.sequence.finish_reason()) end(entry, nullptr);
+}
+
+void Scheduler::store_checkpoints(Running& entry) {
+  Caches& caches = entry.decoder->caches;
+  const int length = caches.drafter ? caches.drafter->length() : caches.target.length();
+  for (; !entry.checkpoints.empty() && entry.checkpoints.front() <= length;
+       entry.checkpoints.erase(entry.checkpoints.begin())) {
+    store(entry, entry.checkpoints.front());
+  }
+  caches.target.trim();
+  if (caches.drafter) caches.drafter->trim();
+}
+
+// The prefix cache may fill half of the pool, so that memory stays near what requests need.
+void Scheduler::store(const Running& entry, int limit) {
+  while (pool_.used_bytes() > pool_.limit_bytes() / 2 && prefix_cache_.evict()) {
+  }
+  prefix_cache_.store(entry.job->sequence.key(), entry.decoder->caches, limit);
+}
+
+void Scheduler::end(Running& entry, const std::exception_ptr& error) {
+  if (options_.prefix_cache && !error) {
+    for (const int length : entry.checkpoints) store(entry, length);
+    store(entry, entry.job->sequence.size());
+  }
+  entry.decoder = nullptr;
+  short_of_memory_ = false;
+  entry.job->on_end(error);
+}
+
+EngineLoad Scheduler::load() const {
+  return {.waiting = static_cast<int>(waiting_.size()),
+          .running = static_cast<int>(running_.size()),
+          .passes = passes_,
+          .preemptions = preemptions_,
+          .cache_bytes_limit = pool_.limit_bytes(),
+          .cache_bytes_used = pool_.used_bytes()};
+}
+
+}  // namespace stretto
