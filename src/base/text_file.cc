@@ -53,6 +53,8 @@ std::string read_text_file(const std::filesystem::path& path) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
   if (!file) fail("cannot read {}: {}", path.string(), std::strerror(errno));
   std::string bytes;
+  std::error_code no_size;  // A pipe has none.
+  if (const auto size = std::filesystem::file_size(path, no_size); !no_size) bytes.reserve(size);
   std::array<char, 1 << 16> block;
   while (const size_t count = std::fread(block.data(), 1, block.size(), file.get())) bytes.append(block.data(), count);
   if (std::ferror(file.get())) fail("cannot read {}: {}", path.string(), std::strerror(errno));

@@ -7,6 +7,11 @@
 namespace stretto {
 namespace {
 
+// A winning logit is typically 16 to 32, where F32 values are 2^-19 apart. Finer differences are rounding, and must not
+// decide the order of rows that are all but certain: as ties they fill from the left, which reaches a stop token
+// soonest.
+float confidence_of(const Score& score) { return std::exp(std::nearbyint(score.logprob * 0x1p19F) * 0x1p-19F); }
+
 // A block is its anchor, which a causal pass picked, and masks. It is emitted whole, and then read causally for the
 // next anchor, so a new decoder on the same sequence starts the same block again.
 class MaskedDecoder final : public Decoder {
@@ -77,7 +82,7 @@ class MaskedDecoder final : public Decoder {
   void unmask(std::span<const Score> scores) {
     const int masks = static_cast<int>(masked_.size());
     for (int i = 0; i < masks; ++i) picks_[masked_[i]] = scores[i];
-    const auto confidence = [&](int i) { return std::exp(picks_[i].logprob); };
+    const auto confidence = [&](int i) { return confidence_of(picks_[i]); };
     std::ranges::sort(masked_,
                       [&](int a, int b) { return std::pair(-confidence(a), a) < std::pair(-confidence(b), b); });
     confidences_.clear();
