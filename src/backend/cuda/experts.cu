@@ -177,7 +177,7 @@ PackedWeights repack_all(Queue& queue, std::span<const ExpertSource> experts, Ma
 }  // namespace
 
 std::unique_ptr<ExpertBank> load_experts(Queue& queue, std::span<const ExpertSource> experts) {
-  if (experts.size() > kCounters) reject("a layer has {} experts; the GPU routes among {}", experts.size(), kCounters);
+  STRETTO_CHECK(experts.size() <= kCounters);
   auto bank = std::make_unique<DeviceExperts>();
   bank->gate_up = repack_all(queue, experts, &ExpertSource::gate_up);
   bank->down = repack_all(queue, experts, &ExpertSource::down);

@@ -4,8 +4,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <optional>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace stretto::cuda {
@@ -34,6 +37,15 @@ class LaunchList {
     append(argument);
   }
 
+  // Lets a later op tell the last launch what follows it, by overwriting the start of its first argument.
+  void mark_last() { marked_ = argument_offsets_[launches_.back().first_argument]; }
+
+  template <class T>
+  void amend_marked(const T& head) {
+    static_assert(std::has_unique_object_representations_v<T>);
+    if (marked_) std::memcpy(&bytes_[*std::exchange(marked_, std::nullopt)], &head, sizeof(T));
+  }
+
   const std::vector<Launch>& launches() const { return launches_; }
   const std::string& bytes() const { return bytes_; }  // Equal for lists that do the same.
 
@@ -47,6 +59,7 @@ class LaunchList {
     launches_.clear();
     argument_offsets_.clear();
     bytes_.clear();
+    marked_.reset();
   }
 
  private:
@@ -62,6 +75,7 @@ class LaunchList {
   std::vector<Launch> launches_;
   std::vector<size_t> argument_offsets_;
   std::string bytes_;
+  std::optional<size_t> marked_;
 };
 
 }  // namespace stretto::cuda

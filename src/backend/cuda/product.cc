@@ -19,9 +19,13 @@ constexpr int kSplitPercent = 100;
 
 // Narrow tiles take under half of a multiprocessor's shared memory, so that two kernels overlap.
 constexpr int kMaxNarrowRows = 64;
-constexpr int kNarrowSharedBytes = 110 * 1024;
-constexpr int kNarrowBlocks = 2;
-constexpr int kMaxStages = 16;
+constexpr int kNarrowSharedBytes = 160000;
+constexpr int kNarrowBlocks = 1;
+constexpr int kAheadBytes = 8000000;
+constexpr int kForceRows = 0;
+constexpr int kForceSpread = 0;
+constexpr int kPairBytes = 112640;
+constexpr int kMaxStages = 24;
 constexpr int kPrefetchBytes = 0;
 constexpr int kReleaseAt = 2;
 constexpr int kEvict = 1;
@@ -39,14 +43,14 @@ std::span<const int> tile_row_choices(const Device& device) {
 double estimate_cycles(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
   constexpr double kL2BytesPerCycle = 45;  // For one multiprocessor.
   constexpr double kCyclesPerRow = 4;      // Of the tensor cores, for one block.
-  constexpr double kMeetingCycles = 2500;
+  constexpr double kMeetingCycles = 1500;
   const int parts = tiling.spread ? weights.splits : 1;
   const int items = weights.tiles * ceil_div(rows, tiling.tile_rows) * parts;
   const double block = std::max(kCyclesPerRow * std::max(tiling.tile_rows, kMaxNarrowRows),
                                 stage_bytes(weights.block_bytes, tiling.tile_rows) / kL2BytesPerCycle);
-  const double tile_transfer = sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
-  const double ending =
-      tiling.spread ? (weights.splits + 2) * tile_transfer + kMeetingCycles : (2 * weights.splits - 1) * tile_transfer;
+  const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
+  const int saves = tiling.spread ? 1 : holds_totals(tiling.tile_rows) ? 0 : weights.splits - 1;
+  const double ending = (2 * saves + 1) * transfer + saves * kMeetingCycles;
   return ceil_div(items, device.multiprocessors) * (block * weights.blocks / parts + ending);
 }
 
@@ -55,9 +59,14 @@ Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows
   double best_cycles = std::numeric_limits<double>::infinity();
   for (const int tile_rows : tile_row_choices(device)) {
     if (tile_rows < std::min(rows, 32)) continue;
-    const bool idles = weights.tiles * ceil_div(rows, tile_rows) < device.multiprocessors;
+    if (kForceRows > 0 && rows > 64 && tile_rows != kForceRows) continue;
+    const int spread_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
+    const bool may_spread = weights.splits > 1 && tile_rows <= kMaxSpreadRows &&
+                            spread_items <= device.multiprocessors * (tile_rows <= 32 ? 2 : 1) &&
+                            spread_items * kTileRows * tile_rows <= kCounters;
     for (const bool spread : {false, true}) {
-      if (spread && (weights.splits == 1 || !idles)) continue;
+      if (spread && !may_spread) continue;
+      if (may_spread && kForceSpread == (spread ? 2 : 1) && rows > 64) continue;
       const double cycles = estimate_cycles(device, weights, rows, {tile_rows, spread});
       if (cycles >= best_cycles) continue;
       best = {tile_rows, spread};
@@ -81,7 +90,7 @@ CUtensorMap map_rows(const Rows& x, int tile_rows) {
   static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_map_encoder();
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.width), static_cast<cuuint64_t>(x.count)};
   const cuuint64_t stride = x.stride * element_bytes(x.element);
-  const cuuint32_t box[] = {kBlockColumns, static_cast<cuuint32_t>(tile_rows)};
+  const cuuint32_t box[] = {kBlockColumns, static_cast<cuuint32_t>(box_rows(x, tile_rows))};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, x.data, sizes, &stride, box, steps,
@@ -102,13 +111,15 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
 
   const bool narrow = tile_rows <= kMaxNarrowRows;
   const int items = weights.tiles * product.row_tiles * (product.spread ? weights.splits : 1);
-  const int most = device.multiprocessors * (narrow || !device.hopper ? kNarrowBlocks : 1);
+  const bool grouped = product.groups.groups != nullptr;
+  const bool paired = !device.hopper || (narrow && items > device.multiprocessors && (grouped || product.spread || kNarrowBlocks == 2));
+  const int most = device.multiprocessors * (paired ? 2 : 1);
   const int grid = ceil_div(items, ceil_div(items, most));
   Workspace workspace(queue);
-  if (weights.splits > 1) {
-    product.partials =
-        workspace.take<float>(static_cast<size_t>(product.spread ? items : grid) * kTileRows * tile_rows);
-    product.counters = queue.counters();
+  if (product.spread) {
+    product.partials = reinterpret_cast<float*>(queue.counters());
+  } else if (weights.splits > 1 && !holds_totals(tile_rows)) {
+    product.partials = workspace.take<float>(grid * kTileRows * tile_rows);
   }
 
   const int stage = stage_bytes(weights.block_bytes, tile_rows);
@@ -116,14 +127,27 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
     const auto kernel = sm80_product_kernel(weights.packing, tile_rows);
     return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, product);
   }
-  const int shared_bytes = narrow ? kNarrowSharedBytes : device.shared_bytes;
+  const int shared_bytes = paired ? kPairBytes : narrow ? kNarrowSharedBytes : device.shared_bytes;
   product.stages = std::min(shared_bytes / (stage + kSm90BarrierBytes), kMaxStages);
   product.prefetch_blocks = kPrefetchBytes / grid / weights.block_bytes;
   product.release_at = kReleaseAt;
   product.evict = kEvict && (product.row_tiles == 1 || product.groups.groups != nullptr) && narrow;
+  Lookahead start;
+  if (!grouped) {
+    const int parts = product.spread ? weights.splits : 1;
+    const int first_items = std::min(weights.tiles * parts, ceil_div(grid, product.row_tiles));
+    start = {.data = weights.data,
+             .items = first_items,
+             .depth = std::min(kAheadBytes / first_items / weights.block_bytes, weights.blocks / parts),
+             .blocks = weights.blocks,
+             .block_bytes = weights.block_bytes,
+             .splits = parts};
+  }
+  queue.recorded().amend_marked(start);
   const auto kernel = sm90_product_kernel(weights.packing, tile_rows);
   queue.launch(name, kernel.function, grid, kernel.threads, product.stages * (stage + kSm90BarrierBytes), product,
                map_rows(product.x, tile_rows));
+  queue.recorded().mark_last();
 }
 
 }  // namespace

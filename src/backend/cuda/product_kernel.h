@@ -3,13 +3,27 @@
 
 #include <cuda.h>
 
+#include <algorithm>
+
 #include "backend/cuda/product.h"
 
 namespace stretto::cuda {
 
+// The first blocks that the next product reads. Brought to L2 as this one ends, they keep memory busy in between.
+struct Lookahead {
+  const std::byte* data = nullptr;
+  int items = 0;  // Each is one split of one tile.
+  int depth = 0;  // Blocks of each.
+  int blocks = 0;
+  int block_bytes = 0;
+  int splits = 1;
+  int padding = 0;
+};
+
 // Blocks of threads take items in turn. An item is a tile of weights times a tile of rows: over all the matrix's
 // splits, or over one if the product is `spread`. Either way the splits are added in order, so the bits are the same.
 struct Product {
+  Lookahead next;  // First, where LaunchList::amend_marked writes.
   PackedMatrix weights;
   Rows x;
   Rows out;
@@ -19,8 +33,7 @@ struct Product {
   bool accumulate = false;
   bool paired_out = false;  // Whether neighbouring outputs can be stored as one.
   bool spread = false;
-  float* partials = nullptr;  // A tile of sums for each item if spread, else for each block of threads.
-  int* counters = nullptr;
+  float* partials = nullptr;  // A tile of sums for each block of threads; in Queue::counters if spread.
   int stages = 0;           // Blocks in shared memory.
   int prefetch_blocks = 0;  // Further blocks to bring to L2 while earlier kernels run.
   int release_at = 0;
@@ -38,6 +51,14 @@ struct ProductKernel {
   void (*function)(Parameters...) = nullptr;
   int threads = 0;
 };
+
+inline constexpr int kMaxSpreadRows = 128;
+
+// Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
+constexpr bool holds_totals(int tile_rows) { return tile_rows == 128; }
+
+// The rows of x in one copy. The copy engine is slow to fill in rows that do not exist.
+constexpr int box_rows(const Rows& x, int tile_rows) { return std::min(x.count, tile_rows); }
 
 inline constexpr int kSm80TileRows[] = {16, 32, 128};
 constexpr int sm80_stages(int tile_rows) { return tile_rows <= 32 ? 4 : 3; }

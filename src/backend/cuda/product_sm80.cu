@@ -24,8 +24,8 @@ __device__ void copy_stage(const Product& product, const Item& item, int block, 
 
 template <Packing kPacking, int kRows>
 __device__ void multiply_stage(const PackedMatrix& weights, const std::byte* stage, Sums<kRows>& sums) {
-  uint32_t operands[kBlockSteps][4];
-  load_operands<kPacking>(stage, weights.scale_words, threadIdx.x, operands);
+  Operands operands;
+  load_operands<kPacking>(weights, stage, operands);
   const uint32_t x_stage = shared_address(stage) + weight_stage_bytes(weights.block_bytes);
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
@@ -50,7 +50,6 @@ __global__ void __launch_bounds__(kTileThreads) product_kernel(const __grid_cons
   const int items = count_items(product);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item = find_item<kRows>(product, index);
-    const float2 row_scales = load_row_scales(weights, item.tile);
     const int end = split_start(weights, item.end_split);
     const auto fetch = [&](int block) {
       if (block < end) copy_stage<kRows>(product, item, block, shared_address(stage(block)));
@@ -59,17 +58,15 @@ __global__ void __launch_bounds__(kTileThreads) product_kernel(const __grid_cons
     int block = split_start(weights, item.first_split);
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) fetch(block + i);
-    for (int split = item.first_split; split < item.end_split; ++split) {
-      Sums<kRows> sums = {};
+    run_item<kRows>(product, item, [&](int blocks, Sums<kRows>& sums) {
 #pragma unroll 1
-      for (const int split_end = split_start(weights, split + 1); block < split_end; ++block) {
+      for (; blocks > 0; --blocks, ++block) {
         await_copies<kStages - 2>();
         __syncthreads();
         fetch(block + kStages - 1);
         multiply_stage<kPacking, kRows>(weights, stage(block), sums);
       }
-      if (fold_split<kRows>(product, item, split, sums)) store_outputs<kRows>(product, item, row_scales, sums);
-    }
+    });
     __syncthreads();
   }
 }

@@ -13,12 +13,12 @@ namespace {
 
 constexpr int kWarpgroupThreads = 4 * kWarpSize;
 
-// The widest tile needs the registers of the copying threads, which only a whole warpgroup can give up.
-constexpr bool borrows_registers(int tile_rows) { return tile_rows == 256; }
+// Wide tiles need the registers of the copying threads, which only a whole warpgroup can give up.
+constexpr bool borrows_registers(int tile_rows) { return tile_rows >= 128; }
 constexpr int block_threads(int tile_rows) {
   return kTileThreads + (borrows_registers(tile_rows) ? kWarpgroupThreads : kWarpSize);
 }
-constexpr int resident_blocks(int tile_rows) { return tile_rows == 16 ? 3 : tile_rows <= 64 ? 2 : 1; }
+constexpr int resident_blocks(int tile_rows) { return tile_rows <= 64 ? 2 : 1; }
 
 #if __CUDA_ARCH__ == 900
 
@@ -55,12 +55,19 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
+__device__ void prefetch(const Lookahead& next) {
+  for (int item = blockIdx.x; item < next.items; item += gridDim.x) {
+    const std::byte* first = next.data + static_cast<int64_t>(item * next.blocks / next.splits) * next.block_bytes;
+    for (int block = 0; block < next.depth; ++block) prefetch_bulk(first + block * next.block_bytes, next.block_bytes);
+  }
+}
+
 template <int kRows>
 __device__ void copy_items(const Product& product, const CUtensorMap& x_map, Ring ring) {
   const PackedMatrix& weights = product.weights;
   const uint64_t policy = cache_policy(product.evict);
   const auto copy_weights = [&](const Ring& to, const std::byte* from) {
-    arrive_expecting(to.full(), weights.block_bytes + kRows * kRowBytes);
+    arrive_expecting(to.full(), weights.block_bytes + box_rows(product.x, kRows) * kRowBytes);
     copy_bulk(shared_address(to.weights()), from, weights.block_bytes, to.full(), policy);
   };
   if (product.release_at == 0) release_next_kernel();
@@ -100,6 +107,7 @@ __device__ void copy_items(const Product& product, const CUtensorMap& x_map, Rin
     }
   }
   release_next_kernel();
+  prefetch(product.next);
 }
 
 __device__ __forceinline__ void free_stage(uint32_t barrier) {
@@ -126,11 +134,10 @@ __device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int wa
 
 // Decodes each block into one of two sets of registers while the tensor cores read the other.
 template <Packing kPacking, int kRows>
-__device__ __forceinline__ void multiply_decoded(Ring& ring, int blocks, int scale_words, Sums<kRows>& sums) {
-  using Operands = uint32_t[kBlockSteps][4];
+__device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, Sums<kRows>& sums) {
   const auto decode = [&](Operands& operands) {
     ring.await_full();
-    load_operands<kPacking>(ring.weights(), scale_words, threadIdx.x, operands);
+    load_operands<kPacking>(weights, ring.weights(), operands);
     for (uint32_t(&step)[4] : operands) asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));
   };
   const auto multiply = [&](const Operands& operands, Operands& next) {
@@ -155,24 +162,18 @@ __device__ __forceinline__ void multiply_decoded(Ring& ring, int blocks, int sca
 
 template <Packing kPacking, int kRows>
 __device__ __forceinline__ void multiply_items(const Product& product, int warpgroup, Ring ring) {
-  const PackedMatrix& weights = product.weights;
   await_inputs();
   const int items = count_items(product);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = find_item<kRows>(product, index);
-    const float2 row_scales = load_row_scales(weights, item.tile);
-    for (int split = item.first_split; split < item.end_split; ++split) {
-      const int blocks = split_start(weights, split + 1) - split_start(weights, split);
-      Sums<kRows> sums = {};
+    run_item<kRows>(product, find_item<kRows>(product, index), [&](int blocks, Sums<kRows>& sums) {
       pin(sums);
       if constexpr (kPacking == Packing::kBf16) {
         multiply_in_place<kRows>(ring, blocks, warpgroup, sums);
       } else {
-        multiply_decoded<kPacking, kRows>(ring, blocks, weights.scale_words, sums);
+        multiply_decoded<kPacking, kRows>(product.weights, ring, blocks, sums);
       }
       pin(sums);
-      if (fold_split<kRows>(product, item, split, sums)) store_outputs<kRows>(product, item, row_scales, sums);
-    }
+    });
   }
 }
 

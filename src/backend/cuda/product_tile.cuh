@@ -15,7 +15,6 @@ template <int kRows>
 using Sums = float[kRows / 8][4];
 
 struct Item {
-  int index;
   int tile;  // Of the weights, counted through the whole bank.
   int first_row;
   int rows;
@@ -34,14 +33,13 @@ __device__ __forceinline__ Item find_item(const Product& product, int index) {
   const PackedMatrix& weights = product.weights;
   if (product.groups.groups != nullptr) {
     const RowGroup group = product.groups.groups[index / weights.tiles];
-    return {index, group.matrix * weights.tiles + index % weights.tiles, group.first_row, group.rows, 0, 1};
+    return {group.matrix * weights.tiles + index % weights.tiles, group.first_row, group.rows, 0, 1};
   }
   const int pair = product.spread ? index / weights.splits : index;
   const int first_split = product.spread ? index % weights.splits : 0;
   const int first_row = pair % product.row_tiles * kRows;
   const int rows = min(kRows, product.x.count - first_row);
-  return {
-      index, pair / product.row_tiles, first_row, rows, first_split, product.spread ? first_split + 1 : weights.splits};
+  return {pair / product.row_tiles, first_row, rows, first_split, product.spread ? first_split + 1 : weights.splits};
 }
 
 __device__ __forceinline__ int split_start(const PackedMatrix& weights, int split) {
@@ -53,87 +51,75 @@ __device__ __forceinline__ const std::byte* block_data(const PackedMatrix& weigh
 }
 
 template <int kRows>
-__device__ __forceinline__ void clear(Sums<kRows>& sums) {
-#pragma unroll
-  for (int j = 0; j < kRows / 8; ++j) sums[j][0] = sums[j][1] = sums[j][2] = sums[j][3] = 0;
+__device__ __forceinline__ uint4* saved_tile(const Product& product, int block) {
+  return reinterpret_cast<uint4*>(product.partials) + block * (kRows / 8) * kTileThreads + threadIdx.x;
 }
 
-template <int kRows>
-__device__ __forceinline__ float4* partial_sums(const Product& product, int slot) {
-  return reinterpret_cast<float4*>(product.partials) + static_cast<int64_t>(slot) * (kRows / 8) * kTileThreads +
-         threadIdx.x;
+// Sums are saved with their bits inverted. No addition gives all ones, so a zero is a sum that has not come yet.
+__device__ __forceinline__ uint32_t to_saved(float sum) { return ~__float_as_uint(sum + 0.0F); }
+__device__ __forceinline__ float from_saved(uint32_t bits) { return __uint_as_float(~bits); }
+
+__device__ __forceinline__ void store_relaxed(uint4* to, uint4 bits) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z),
+               "r"(bits.w));
 }
 
+__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
+  uint4 bits;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(from));
+  return bits;
+}
+
+// `rows` counts from this thread's first, here and below.
 template <int kRows>
-__device__ __forceinline__ void save_sums(const Sums<kRows>& sums, int rows, float4* to) {
+__device__ __forceinline__ void save_sums(const Sums<kRows>& sums, int rows, uint4* to) {
 #pragma unroll
   for (int j = 0; j < kRows / 8; ++j) {
-    if (8 * j < rows) __stcg(to + j * kTileThreads, {sums[j][0], sums[j][1], sums[j][2], sums[j][3]});
+    const uint4 bits{to_saved(sums[j][0]), to_saved(sums[j][1]), to_saved(sums[j][2]), to_saved(sums[j][3])};
+    if (8 * j < rows) store_relaxed(to + j * kTileThreads, bits);
   }
 }
 
-// Adds `count` saved tiles in order. Loads go in batches, so that a batch waits for L2 once.
+// Adds `count` saved tiles in order, waiting for those that have not come, and if `clear` leaves zeros. Loads go in
+// batches, so that a batch waits for L2 once.
 template <int kRows>
-__device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, const float4* from, int count) {
-  constexpr int kLoads = 8;
+__device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, uint4* from, int count, bool clear) {
+  constexpr int kLoads = kRows == 128 ? 16 : 8;
   constexpr int kRuns = std::min(kRows / 8, kLoads);
-  constexpr int kTiles = kLoads / kRuns;
 #pragma unroll 1
-  for (int tile = 0; tile < count; tile += kTiles) {
+  for (; count > 0; count -= kLoads / kRuns, from += kLoads / kRuns * (kRows / 8) * kTileThreads) {
 #pragma unroll
     for (int run = 0; run < kRows / 8; run += kRuns) {
-      float4 saved[kLoads];
+      const auto present = [&](int i) { return i / kRuns < count && 8 * (run + i % kRuns) < rows; };
+      uint4* const batch = from + run * kTileThreads;
+      uint4 saved[kLoads];
+      for (uint32_t least = 0; least == 0;) {
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const int j = run + i % kRuns;
-        const bool present = tile + i / kRuns < count && 8 * j < rows;
-        saved[i] = present ? __ldcg(from + ((tile + i / kRuns) * (kRows / 8) + j) * kTileThreads) : float4{};
+        for (int i = 0; i < kLoads; ++i) {
+          saved[i] = present(i) ? load_relaxed(batch + i * kTileThreads) : uint4{~0U, ~0U, ~0U, ~0U};
+        }
+        least = ~0U;
+        for (const uint4& bits : saved) least = min(min(least, min(bits.x, bits.y)), min(bits.z, bits.w));
       }
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
+        if (clear && present(i)) store_relaxed(batch + i * kTileThreads, {});
         float(&sum)[4] = sums[run + i % kRuns];
-        sum[0] += saved[i].x;
-        sum[1] += saved[i].y;
-        sum[2] += saved[i].z;
-        sum[3] += saved[i].w;
+        sum[0] += from_saved(saved[i].x);
+        sum[1] += from_saved(saved[i].y);
+        sum[2] += from_saved(saved[i].z);
+        sum[3] += from_saved(saved[i].w);
       }
     }
   }
 }
 
-// Whether this warp is the last of `expected` to arrive; it then sees what the others wrote before they did.
-__device__ __forceinline__ bool arrives_last(int* counter, int expected) {
-  unsigned arrived = 0;
-  __syncwarp();
-  if (threadIdx.x % kWarpSize == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(arrived)
-                 : "l"(counter), "r"(expected - 1)
-                 : "memory");
-  }
-  __syncwarp();
-  return __shfl_sync(kAllLanes, arrived, 0) == expected - 1;
-}
-
-// Takes the sums of one split. Returns true if `sums` now holds those of all.
-template <int kRows>
-__device__ __forceinline__ bool fold_split(const Product& product, const Item& item, int split, Sums<kRows>& sums) {
-  const int splits = product.weights.splits;
-  if (splits == 1) return true;
-  int slot = blockIdx.x;
-  int saved = split > 0 ? 1 : 0;
-  if (product.spread) {
-    constexpr int kWarps = kTileThreads / kWarpSize;
-    save_sums<kRows>(sums, item.rows, partial_sums<kRows>(product, item.index));
-    slot = item.index - split;
-    if (!arrives_last(product.counters + slot * kWarps + threadIdx.x / kWarpSize, splits)) return false;
-    clear<kRows>(sums);
-    saved = splits;
-  }
-  add_saved_sums<kRows>(sums, item.rows, partial_sums<kRows>(product, slot), saved);
-  if (product.spread || split == splits - 1) return true;
-  save_sums<kRows>(sums, item.rows, partial_sums<kRows>(product, slot));
-  return false;
+template <int kRows, class Visit>
+__device__ __forceinline__ void for_each_sum(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kRows / 2; ++i) visit(i / 4, i % 4);
 }
 
 // The factors on this thread's two weight rows.
@@ -211,6 +197,38 @@ __device__ __forceinline__ void store_outputs(const Product& product, const Item
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) sums[i / 2][i % 2] = sums[i / 2][2 + i % 2];
   }
+}
+
+// Calls multiply(blocks, sums) for each of the item's splits, adds the splits, and stores the outputs.
+//
+// When a product is spread, a tile's splits are neighbouring blocks of threads, which start together. Each finishes
+// the weight rows of some of the warps, and waits only for their sums.
+template <int kRows, class Multiply>
+__device__ __forceinline__ void run_item(const Product& product, const Item& item, Multiply multiply) {
+  const PackedMatrix& weights = product.weights;
+  const float2 row_scales = load_row_scales(weights, item.tile);
+  const int rows = item.rows - 2 * (threadIdx.x % 4);
+  Sums<kRows> sums;
+  Sums<kRows> totals = {};
+  for (int split = item.first_split;; ++split) {
+    for_each_sum<kRows>([&](int j, int i) { sums[j][i] = 0; });
+    multiply(split_start(weights, split + 1) - split_start(weights, split), sums);
+    if constexpr (holds_totals(kRows)) {
+      for_each_sum<kRows>([&](int j, int i) { totals[j][i] = sums[j][i] += totals[j][i]; });
+    } else {
+      add_saved_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x), split > item.first_split ? 1 : 0, false);
+    }
+    if (split + 1 == item.end_split) break;
+    if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x));
+  }
+  if (kRows <= kMaxSpreadRows && product.spread) {
+    save_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x));
+    if (threadIdx.x / kWarpSize % weights.splits != item.first_split) return;
+    for_each_sum<kRows>([&](int j, int i) { sums[j][i] = 0; });
+    add_saved_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x - item.first_split), weights.splits, true);
+  }
+  store_outputs<kRows>(product, item, row_scales, sums);
+  __syncwarp();
 }
 
 // Calls visit.template operator()<packing>().

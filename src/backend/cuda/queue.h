@@ -25,7 +25,7 @@ namespace stretto::cuda {
 class Launcher;
 
 inline constexpr int kMaxScores = 1 << 16;  // Before one `finish`.
-inline constexpr int kCounters = 1 << 16;
+inline constexpr int kCounters = 1 << 22;
 
 class Queue {
  public:
@@ -42,6 +42,8 @@ class Queue {
     launches_.add({name, reinterpret_cast<const void*>(kernel), grid, block, shared_bytes});
     (launches_.add_argument(arguments), ...);
   }
+
+  LaunchList& recorded() { return launches_; }
 
   // Memory that the host fills now and kernels read until `finish`. Its size is rounded up to a power of two, so that
   // later addresses stay put while a table grows.

@@ -84,10 +84,9 @@ __device__ uint32_t scale_word(const Piece& piece, const PackedMatrix& matrix, i
     return pack_bf16(ldexpf(read_scale(piece, row, column), kE2m1Exponent - kDeferredExponent),
                      ldexpf(next, kE2m1Exponent - kDeferredExponent));
   }
-  // If BF16 rounds the scale, the bias moves so that the middle code keeps its value.
   const float scale = read_scale(piece, row, column);
-  const float middle = piece.format == WeightFormat::kAffine4 ? 7.5F : 127.5F;
-  const float bias = fmaf(scale - low_bf16(to_bf16(scale)), middle, read_bias(piece, row, column));
+  const float bias = read_bias(piece, row, column);
+  if (matrix.f16_scales) return __half_as_ushort(__float2half(scale)) | __half_as_ushort(__float2half(bias)) << 16;
   const int code_shift = matrix.packing == Packing::kAffine4 && odd_row ? 4 : 0;
   return pack_bf16(ldexpf(scale, kIntegerExponent - kDeferredExponent - code_shift), ldexpf(bias, -kDeferredExponent));
 }
@@ -131,8 +130,6 @@ __global__ void repack_kernel(Piece piece, PackedMatrix matrix, std::byte* data,
   }
 }
 
-bool is_affine(Packing packing) { return packing == Packing::kAffine4 || packing == Packing::kAffine8; }
-
 // Groups that the kernels have no layout for are expanded.
 Packing packing_of(const WeightView& view) {
   const bool half_blocks = view.group_size % (kBlockColumns / 2) == 0;
@@ -166,6 +163,7 @@ PackedMatrix plan_layout(std::span<const MatrixSource* const> sources) {
     for (const auto* views : {&source->parts, &source->gate_parts}) {
       for (const WeightView& view : *views) {
         STRETTO_CHECK(view.cols == matrix.inputs);
+        matrix.f16_scales |= is_affine(packing_of(view)) && view.scale_type != FloatType::kBf16;
         whole_block_groups &= view.group_size % kBlockColumns == 0;
         if (const Packing packing = packing_of(view); packing != matrix.packing) {
           matrix.packing = is_affine(packing) && is_affine(matrix.packing) ? Packing::kAffine8 : Packing::kBf16;

@@ -89,7 +89,7 @@ __device__ __forceinline__ void request(const Product& product, int step, std::b
       copy_async(shared_address(stage) + kShareBytes + weight_offset(token, piece),
                  block + step % kGroupSteps * kStepTokens * kRowBytes + swizzled(operand_row(token), piece % 8));
     } else {
-      decoded[i] = decode_chunk<kPacking>(block, head.scale_words, row, piece % 8);
+      decoded[i] = decode_chunk<kPacking>(head, block, row, piece % 8);
     }
   }
   if constexpr (kPacking != Packing::kBf16) {

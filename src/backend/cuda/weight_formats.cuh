@@ -11,6 +11,8 @@
 // and one fused multiply-add scales that up and rounds once.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include <cstdint>
 
 #include "backend/cuda/matrix.h"
@@ -33,6 +35,8 @@ constexpr int code_bits(Packing packing) {
   if (packing == Packing::kBf16) return 16;
   return packing == Packing::kFp8 || packing == Packing::kAffine8 ? 8 : 4;
 }
+
+constexpr bool is_affine(Packing packing) { return packing == Packing::kAffine4 || packing == Packing::kAffine8; }
 
 constexpr int code_bytes(Packing packing) { return kTileRows * kBlockColumns * code_bits(packing) / 8; }
 
@@ -61,11 +65,25 @@ __device__ __forceinline__ uint32_t both_high(uint32_t pair) {
   return pair;
 }
 
+// scale * code + bias for two integer codes that stand kShift bits up in their halves. BF16 scales come with the powers
+// of two already in them, and F16 scales as published.
+template <bool kF16Scales, int kShift>
+__device__ __forceinline__ uint32_t scale_integers(uint32_t codes, uint32_t scales) {
+  if constexpr (kF16Scales) {
+    const auto power = [](int exponent) { return __int_as_float((127 + exponent) << 23); };
+    const float scale = __half2float(__ushort_as_half(scales)) * power(kIntegerExponent - kDeferredExponent - kShift);
+    const float bias = __half2float(__ushort_as_half(scales >> 16)) * power(-kDeferredExponent);
+    return pack_bf16(fmaf(low_bf16(codes), scale, bias), fmaf(high_bf16(codes), scale, bias));
+  } else {
+    return fma_bf16(codes, both_low(scales), both_high(scales));
+  }
+}
+
 // Register `index` of the A operand of `step`: two neighbouring columns of row index % 2, in the step's half index / 2.
 // With 8 bits, `codes` is the thread's word 2 * step + index / 2, a byte for each value in turn. With 4 bits it is
 // word `step`, with nibble `index` of each half for the two values. `scales` is the row's word for this step: a
 // scale and a bias, or for kNvfp4 the scales of an even and an odd step.
-template <Packing kPacking>
+template <Packing kPacking, bool kF16Scales>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales, int step, int index) {
   if constexpr (kPacking == Packing::kFp8) {
     constexpr uint32_t kTwoTo120 = 0x7B807B80;
@@ -73,11 +91,11 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales,
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
     return multiply_bf16(extended << 4 & 0x87F087F0, kTwoTo120);
   } else if constexpr (kPacking == Packing::kAffine8) {
-    return fma_bf16(__byte_perm(codes, 0, index % 2 == 0 ? 0x4140 : 0x4342), both_low(scales), both_high(scales));
+    return scale_integers<kF16Scales, 0>(__byte_perm(codes, 0, index % 2 == 0 ? 0x4140 : 0x4342), scales);
   } else if constexpr (kPacking == Packing::kAffine4) {
-    // An odd row's codes stay four bits up, and its stored scale is a sixteenth.
-    const uint32_t bits = codes >> index / 2 * 8 & (index % 2 == 0 ? 0x000F000F : 0x00F000F0);
-    return fma_bf16(bits, both_low(scales), both_high(scales));
+    const uint32_t bytes = codes >> index / 2 * 8;
+    return index % 2 == 0 ? scale_integers<kF16Scales, 0>(bytes & 0x000F000F, scales)
+                          : scale_integers<kF16Scales, 4>(bytes & 0x00F000F0, scales);
   } else {
     static_assert(kPacking == Packing::kNvfp4);
     const uint32_t top = codes << (12 - 4 * index);
@@ -86,10 +104,27 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales,
   }
 }
 
-// The A operands of thread `thread` of a tile, for a block in shared memory.
+using Operands = uint32_t[kBlockSteps][4];
+
+template <Packing kPacking, bool kF16Scales>
+__device__ __forceinline__ void decode_operands(const uint4* planes, const uint2 (&scales)[2], Operands& operands) {
+#pragma unroll
+  for (int step = 0; step < kBlockSteps; ++step) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const int word = code_bits(kPacking) == 4 ? step : 2 * step + index / 2;
+      const uint4& plane = planes[word / 4];
+      const uint32_t codes[] = {plane.x, plane.y, plane.z, plane.w};
+      const uint32_t row_scales = index % 2 == 0 ? scales[step / 2].x : scales[step / 2].y;
+      operands[step][index] = decode_pair<kPacking, kF16Scales>(codes[word % 4], row_scales, step, index);
+    }
+  }
+}
+
+// This thread's A operands, for a block in shared memory.
 template <Packing kPacking>
-__device__ __forceinline__ void load_operands(const std::byte* block, int scale_words, int thread,
-                                              uint32_t (&operands)[kBlockSteps][4]) {
+__device__ __forceinline__ void load_operands(const PackedMatrix& matrix, const std::byte* block, Operands& operands) {
+  const int thread = threadIdx.x;
   if constexpr (kPacking == Packing::kBf16) {
     const int row = thread / kWarpSize * 16 + thread % 16;
 #pragma unroll
@@ -105,34 +140,28 @@ __device__ __forceinline__ void load_operands(const std::byte* block, int scale_
     if constexpr (kPacking != Packing::kFp8) {
       const std::byte* first = block + code_bytes(kPacking) + thread / 4 * sizeof(uint2);
       scales[0] = *reinterpret_cast<const uint2*>(first);
-      scales[1] = *reinterpret_cast<const uint2*>(first + (scale_words - 1) * kScalePlaneBytes);
+      scales[1] = *reinterpret_cast<const uint2*>(first + (matrix.scale_words - 1) * kScalePlaneBytes);
     }
-#pragma unroll
-    for (int step = 0; step < kBlockSteps; ++step) {
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        const int word = kPlanes == 1 ? step : 2 * step + index / 2;
-        const uint4& plane = planes[word / 4];
-        const uint32_t codes[] = {plane.x, plane.y, plane.z, plane.w};
-        const uint32_t row_scales = index % 2 == 0 ? scales[step / 2].x : scales[step / 2].y;
-        operands[step][index] = decode_pair<kPacking>(codes[word % 4], row_scales, step, index);
-      }
-    }
+    if (is_affine(kPacking) && matrix.f16_scales) return decode_operands<kPacking, true>(planes, scales, operands);
+    decode_operands<kPacking, false>(planes, scales, operands);
   }
 }
 
 template <Packing kPacking>
-__device__ __forceinline__ uint4 decode_chunk(const std::byte* block, int scale_words, int row, int chunk) {
+__device__ __forceinline__ uint4 decode_chunk(const PackedMatrix& matrix, const std::byte* block, int row, int chunk) {
   const int step = chunk / 2;
   const int index = chunk % 2 * 2 + row % 2;
   const int word = code_bits(kPacking) == 4 ? step : chunk;
   const auto* codes = reinterpret_cast<const uint32_t*>(block + word / 4 * kCodePlaneBytes) + row / 2 * 16 + word % 4;
   uint32_t scales = 0;
   if constexpr (kPacking != Packing::kFp8) {
-    const std::byte* plane = block + code_bytes(kPacking) + step / 2 * (scale_words - 1) * kScalePlaneBytes;
+    const std::byte* plane = block + code_bytes(kPacking) + step / 2 * (matrix.scale_words - 1) * kScalePlaneBytes;
     scales = reinterpret_cast<const uint32_t*>(plane)[row];
   }
-  const auto pair = [&](int lane) { return decode_pair<kPacking>(codes[lane * 4], scales, step, index); };
+  const auto pair = [&](int lane) {
+    return is_affine(kPacking) && matrix.f16_scales ? decode_pair<kPacking, true>(codes[lane * 4], scales, step, index)
+                                                    : decode_pair<kPacking, false>(codes[lane * 4], scales, step, index);
+  };
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
@@ -144,10 +173,10 @@ __device__ __forceinline__ uint4 read_weights(const PackedMatrix& matrix, int ro
   const int chunk = column % kBlockColumns / 8;
   row %= kTileRows;
   switch (matrix.packing) {
-    case Packing::kFp8: return decode_chunk<Packing::kFp8>(block, matrix.scale_words, row, chunk);
-    case Packing::kAffine4: return decode_chunk<Packing::kAffine4>(block, matrix.scale_words, row, chunk);
-    case Packing::kAffine8: return decode_chunk<Packing::kAffine8>(block, matrix.scale_words, row, chunk);
-    case Packing::kNvfp4: return decode_chunk<Packing::kNvfp4>(block, matrix.scale_words, row, chunk);
+    case Packing::kFp8: return decode_chunk<Packing::kFp8>(matrix, block, row, chunk);
+    case Packing::kAffine4: return decode_chunk<Packing::kAffine4>(matrix, block, row, chunk);
+    case Packing::kAffine8: return decode_chunk<Packing::kAffine8>(matrix, block, row, chunk);
+    case Packing::kNvfp4: return decode_chunk<Packing::kNvfp4>(matrix, block, row, chunk);
     default: return *reinterpret_cast<const uint4*>(block + swizzled(operand_row(row), chunk));
   }
 }
