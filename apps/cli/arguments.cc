@@ -88,8 +88,10 @@ void add_parallel_flag(CLI::App& app, EngineOptions& engine) {
 }
 
 std::string describe(const OptionInfo& option) {
-  const std::string range = option.range.empty() ? "" : option.range + "; ";
-  return strformat("{} ({}default: {})", option.help, range, option.fallback);
+  std::string text = option.help;
+  if (!option.range.empty()) text += strformat(" Values: {}.", option.range);
+  if (!option.fallback.empty()) text += strformat(" Default: {}.", option.fallback);
+  return text;
 }
 
 const char* value_name(OptionType type) {

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import unicodedata
+from itertools import pairwise
 from subprocess import PIPE
 
 import pytest
@@ -136,7 +137,7 @@ def test_any_cut_into_events_gives_the_same_rows(build_dir):
     cuts = [0, *sorted(rng.sample(range(len(text)), 15)), len(text)]
     with Player(build_dir, columns=21) as whole, Player(build_dir, columns=21) as pieces:
         whole.show(text)
-        for start, end in zip(cuts, cuts[1:], strict=False):
+        for start, end in pairwise(cuts):
             pieces.show(text[start:end], guess(text[end:]))
         assert pieces.finish() == whole.finish()
         assert "".join(whole.text.split()) == unicodedata.normalize("NFC", "".join(text.split()))
