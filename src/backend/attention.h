@@ -24,6 +24,24 @@ struct KeyRow {
   int32_t slot = -1;  // -1 writes nothing.
   int32_t lo = 0;     // The row sees keys [lo, hi), which is never empty when there are queries.
   int32_t hi = 0;
+
+  // For a node of a draft tree, whose path does not lie in consecutive slots. With n bits set and base = hi - n, key
+  // base + j is in slot base + (the index of the j-th set bit). All rows of a segment that have a path share one base,
+  // and `lo` may be above it. The result has the bits that it would have with the keys in their own slots.
+  uint64_t path = 0;
+};
+
+struct SlotMove {
+  int32_t from = 0;
+  int32_t to = 0;  // At most `from`.
+};
+
+// Moves keys and values within one sequence, in every layer of its pages, one move after another.
+struct MoveKeys {
+  AttentionShape shape;
+  int layers = 0;
+  std::span<std::byte* const> pages;  // Host memory, as are the moves.
+  std::span<const SlotMove> moves;    // At most 64.
 };
 
 // Consecutive rows of one sequence.
