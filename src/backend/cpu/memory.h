@@ -4,21 +4,12 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "base/rounding.h"
 
 namespace stretto::cpu {
 
 inline constexpr int kCacheLine = 64;
 inline constexpr size_t kAlignment = 256;
-
-template <class T>
-constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class T>
-constexpr T round_up(T value, T multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
 
 inline float* row_of(const Rows& rows, int index) {
   return reinterpret_cast<float*>(rows.data) + static_cast<size_t>(index) * rows.stride;
