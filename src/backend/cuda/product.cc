@@ -15,19 +15,20 @@ namespace {
 
 constexpr int kMaxSplits = 4;
 constexpr int kMinSplitBlocks = 8;
+constexpr int kShortSplitBlocks = 22;
 constexpr int kSplitPercent = 100;
 
 // Narrow tiles take under half of a multiprocessor's shared memory, so that two kernels overlap.
 constexpr int kMaxNarrowRows = 64;
-constexpr int kNarrowSharedBytes = 160000;
+constexpr int kNarrowSharedBytes = 170000;
 constexpr int kNarrowBlocks = 1;
-constexpr int kAheadBytes = 8000000;
+constexpr int kAheadBytes = 4000000;
 constexpr int kForceRows = 0;
 constexpr int kForceSpread = 0;
 constexpr int kPairBytes = 112640;
-constexpr int kMaxStages = 24;
+constexpr int kMaxStages = 32;
 constexpr int kPrefetchBytes = 0;
-constexpr int kReleaseAt = 2;
+constexpr int kReleaseAt = 0;
 constexpr int kEvict = 1;
 
 struct Tiling {
@@ -157,8 +158,9 @@ bool is_aligned_operand(const Rows& x) {
 }
 
 int choose_splits(const Device& device, const PackedMatrix& weights) {
-  const int wanted =
-      std::min(device.multiprocessors * kSplitPercent / 100 / weights.tiles, weights.blocks / kMinSplitBlocks);
+  const int filling = device.multiprocessors * kSplitPercent / 100 / weights.tiles;
+  const int worthwhile = std::max(filling / 2, ceil_div(weights.blocks, kShortSplitBlocks));
+  const int wanted = std::min({filling, worthwhile, weights.blocks / kMinSplitBlocks});
   return std::clamp(wanted, 1, kMaxSplits);
 }
 

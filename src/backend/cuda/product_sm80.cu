@@ -22,11 +22,26 @@ __device__ void copy_stage(const Product& product, const Item& item, int block, 
   }
 }
 
+template <Packing kPacking>
+__device__ void load_operands(const PackedMatrix& weights, uint32_t block, Operands& operands) {
+  if constexpr (kPacking == Packing::kBf16) {
+    const int row = threadIdx.x / kWarpSize * 16 + threadIdx.x % 16;
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      load_matrices(operands[step], block + swizzled(row, 2 * step + threadIdx.x % kWarpSize / 16));
+    }
+  } else if (is_affine(kPacking) && weights.f16_scales) {
+    Codes<kPacking>(weights, block).template decode<true>(operands);
+  } else {
+    Codes<kPacking>(weights, block).template decode<false>(operands);
+  }
+}
+
 template <Packing kPacking, int kRows>
-__device__ void multiply_stage(const PackedMatrix& weights, const std::byte* stage, Sums<kRows>& sums) {
+__device__ void multiply_stage(const PackedMatrix& weights, uint32_t stage, Sums<kRows>& sums) {
   Operands operands;
   load_operands<kPacking>(weights, stage, operands);
-  const uint32_t x_stage = shared_address(stage) + weight_stage_bytes(weights.block_bytes);
+  const uint32_t x_stage = stage + weight_stage_bytes(weights.block_bytes);
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int step = 0; step < kBlockSteps; ++step) {
@@ -46,13 +61,13 @@ __global__ void __launch_bounds__(kTileThreads) product_kernel(const __grid_cons
   constexpr int kStages = sm80_stages(kRows);
   begin_kernel();
   const PackedMatrix& weights = product.weights;
-  const auto stage = [&](int block) { return shared + block % kStages * stage_bytes(weights.block_bytes, kRows); };
+  const auto stage = [&](int block) { return shared_address(shared) + block % kStages * stage_bytes(weights.block_bytes, kRows); };
   const int items = count_items(product);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item = find_item<kRows>(product, index);
     const int end = split_start(weights, item.end_split);
     const auto fetch = [&](int block) {
-      if (block < end) copy_stage<kRows>(product, item, block, shared_address(stage(block)));
+      if (block < end) copy_stage<kRows>(product, item, block, stage(block));
       commit_copies();
     };
     int block = split_start(weights, item.first_split);

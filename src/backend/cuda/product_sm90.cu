@@ -1,4 +1,4 @@
-// The product for sm_90a: one thread keeps a ring of stages full with bulk copies, and two warpgroups multiply.
+// The product for sm_90a: two warpgroups multiply, while two more threads fill a ring of stages with bulk copies.
 #include "backend/cuda/product_tile.cuh"
 
 #if __CUDA_ARCH__ == 900
@@ -11,12 +11,13 @@
 namespace stretto::cuda {
 namespace {
 
+constexpr int kTileWarps = kTileThreads / kWarpSize;
 constexpr int kWarpgroupThreads = 4 * kWarpSize;
 
 // Wide tiles need the registers of the copying threads, which only a whole warpgroup can give up.
 constexpr bool borrows_registers(int tile_rows) { return tile_rows >= 128; }
 constexpr int block_threads(int tile_rows) {
-  return kTileThreads + (borrows_registers(tile_rows) ? kWarpgroupThreads : kWarpSize);
+  return kTileThreads + (borrows_registers(tile_rows) ? kWarpgroupThreads : 2 * kWarpSize);
 }
 constexpr int resident_blocks(int tile_rows) { return tile_rows <= 64 ? 2 : 1; }
 
@@ -25,33 +26,37 @@ constexpr int resident_blocks(int tile_rows) { return tile_rows <= 64 ? 2 : 1; }
 // A place in the ring of stages. Each stage has a barrier that says it is full, and one that says it is free.
 class Ring {
  public:
-  __device__ Ring(const Product& product, int tile_rows, const std::byte* shared)
-      : shared_(shared),
-        stage_bytes_(stage_bytes(product.weights.block_bytes, tile_rows)),
+  __device__ Ring(const Product& product, int tile_rows, uint32_t shared)
+      : stage_bytes_(stage_bytes(product.weights.block_bytes, tile_rows)),
         x_offset_(weight_stage_bytes(product.weights.block_bytes)),
-        stages_(product.stages) {}
+        first_(shared),
+        end_(shared + product.stages * stage_bytes_),
+        stage_(first_),
+        barriers_(end_) {}
 
-  __device__ const std::byte* weights() const { return shared_ + stage_ * stage_bytes_; }
-  __device__ uint32_t x() const { return shared_address(weights()) + x_offset_; }
-  __device__ uint32_t full() const {
-    return shared_address(shared_) + stages_ * stage_bytes_ + stage_ * kSm90BarrierBytes;
-  }
-  __device__ uint32_t free() const { return full() + kSm90BarrierBytes / 2; }
+  __device__ uint32_t weights() const { return stage_; }
+  __device__ uint32_t x() const { return stage_ + x_offset_; }
+  __device__ uint32_t full() const { return barriers_; }
+  __device__ uint32_t free() const { return barriers_ + kSm90BarrierBytes / 2; }
   __device__ void await_full() const { await_phase(full(), parity_); }
   __device__ void await_free() const { await_phase(free(), parity_ ^ 1); }
 
   __device__ void advance() {
-    if (++stage_ < stages_) return;
-    stage_ = 0;
+    stage_ += stage_bytes_;
+    barriers_ += kSm90BarrierBytes;
+    if (stage_ != end_) return;
+    stage_ = first_;
+    barriers_ = end_;
     parity_ ^= 1;
   }
 
  private:
-  const std::byte* shared_;
   int stage_bytes_;
   int x_offset_;
-  int stages_;
-  int stage_ = 0;
+  uint32_t first_;
+  uint32_t end_;  // Of the stages; the barriers follow.
+  uint32_t stage_;
+  uint32_t barriers_;
   uint32_t parity_ = 0;
 };
 
@@ -62,52 +67,51 @@ __device__ void prefetch(const Lookahead& next) {
   }
 }
 
-template <int kRows>
-__device__ void copy_items(const Product& product, const CUtensorMap& x_map, Ring ring) {
-  const PackedMatrix& weights = product.weights;
-  const uint64_t policy = cache_policy(product.evict);
-  const auto copy_weights = [&](const Ring& to, const std::byte* from) {
-    arrive_expecting(to.full(), weights.block_bytes + box_rows(product.x, kRows) * kRowBytes);
-    copy_bulk(shared_address(to.weights()), from, weights.block_bytes, to.full(), policy);
-  };
-  if (product.release_at == 0) release_next_kernel();
-  prefetch_map(x_map);
-
-  // Weights do not depend on earlier kernels, so memory stays busy while those finish.
-  int early = 0;
-  if (product.groups.groups == nullptr) {
-    const Item item = find_item<kRows>(product, blockIdx.x);
-    const int first = split_start(weights, item.first_split);
-    const int blocks = split_start(weights, item.end_split) - first;
-    early = min(blocks, product.stages);
-    Ring ahead = ring;
-    for (int i = 0; i < early; ++i, ahead.advance()) copy_weights(ahead, block_data(weights, item.tile, first + i));
-    for (int i = early; i < min(blocks, early + product.prefetch_blocks); ++i) {
-      prefetch_bulk(block_data(weights, item.tile, first + i), weights.block_bytes);
-    }
-  }
-  await_inputs();
-  if (product.release_at == 1) release_next_kernel();
-
+// Calls copy(item, block) for each block of this block of threads, once `ring` is at a free stage.
+template <int kRows, class Copy>
+__device__ __forceinline__ void fill_stages(const Product& product, Ring& ring, int bytes, Copy copy) {
   const int items = count_items(product);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item = find_item<kRows>(product, index);
-    const int end = split_start(weights, item.end_split);
-    int block = split_start(weights, item.first_split);
+    const int end = split_start(product.weights, item.end_split);
 #pragma unroll 1
-    for (const std::byte* from = block_data(weights, item.tile, block); block < end; from += weights.block_bytes) {
-      if (early > 0) {
-        --early;
-      } else {
-        ring.await_free();
-        copy_weights(ring, from);
-      }
-      copy_box(ring.x(), x_map, item.first_row, block++ * kBlockColumns, ring.full());
-      ring.advance();
+    for (int block = split_start(product.weights, item.first_split); block < end; ++block, ring.advance()) {
+      ring.await_free();
+      arrive_expecting(ring.full(), bytes);
+      copy(item, block);
     }
   }
+}
+
+// Weights do not depend on earlier kernels, unless those choose them, so the ring fills while they finish.
+template <int kRows>
+__device__ void copy_weights(const Product& product, Ring ring) {
+  const PackedMatrix& weights = product.weights;
+  const uint64_t policy = cache_policy(product.evict);
+  if (product.release_at == 0) release_next_kernel();
+  if (product.groups.groups != nullptr) await_inputs();
+  fill_stages<kRows>(product, ring, weights.block_bytes, [&](const Item& item, int block) {
+    copy_bulk(ring.weights(), block_data(weights, item.tile, block), weights.block_bytes, ring.full(), policy);
+  });
   release_next_kernel();
   prefetch(product.next);
+}
+
+template <int kRows>
+__device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring ring) {
+  prefetch_map(x_map);
+  if (product.prefetch_blocks > 0 && product.groups.groups == nullptr) {
+    const PackedMatrix& weights = product.weights;
+    const Item item = find_item<kRows>(product, blockIdx.x);
+    const int first = split_start(weights, item.first_split) + product.stages;
+    const int end = min(first + product.prefetch_blocks, split_start(weights, item.end_split));
+    for (int block = first; block < end; ++block) prefetch_bulk(block_data(weights, item.tile, block), weights.block_bytes);
+  }
+  await_inputs();
+  if (product.release_at == 1) release_next_kernel();
+  fill_stages<kRows>(product, ring, box_rows(product.x, kRows) * kRowBytes, [&](const Item& item, int block) {
+    copy_box(ring.x(), x_map, item.first_row, block * kBlockColumns, ring.full());
+  });
 }
 
 __device__ __forceinline__ void free_stage(uint32_t barrier) {
@@ -119,7 +123,7 @@ template <int kRows>
 __device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int warpgroup, Sums<kRows>& sums) {
 #pragma unroll 1
   for (; blocks > 0; --blocks, ring.advance()) {
-    const uint32_t weights = shared_address(ring.weights()) + warpgroup * (kTileRows / 2) * kRowBytes;
+    const uint32_t weights = ring.weights() + warpgroup * (kTileRows / 2) * kRowBytes;
     ring.await_full();
     begin_wgmma();
 #pragma unroll
@@ -133,28 +137,38 @@ __device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int wa
 }
 
 // Decodes each block into one of two sets of registers while the tensor cores read the other.
-template <Packing kPacking, int kRows>
+template <Packing kPacking, bool kF16Scales, int kRows>
 __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, Sums<kRows>& sums) {
-  const auto decode = [&](Operands& operands) {
-    ring.await_full();
-    load_operands<kPacking>(weights, ring.weights(), operands);
+  const auto decode = [](const Codes<kPacking>& codes, Operands& operands) {
+    codes.template decode<kF16Scales>(operands);
     for (uint32_t(&step)[4] : operands) asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));
   };
+  Ring ahead = ring;
+  const auto await_next = [&] {
+    ahead.advance();
+    if (blocks > 1) ahead.await_full();
+  };
+  // After the last block, whatever follows it in the ring is decoded for nothing: that is faster than a branch.
   const auto multiply = [&](const Operands& operands, Operands& next) {
+    const Codes<kPacking> codes(weights, ahead.weights());
     begin_wgmma();
 #pragma unroll
     for (int step = 0; step < kBlockSteps; ++step) wgmma(sums, operands[step], describe_operand(ring.x(), step));
     commit_wgmma();
+    decode(codes, next);
     const uint32_t used = ring.free();
-    ring.advance();
-    if (--blocks > 0) decode(next);
+    ring = ahead;
+    --blocks;
+    await_next();
     await_wgmma();
     free_stage(used);
     return blocks > 0;
   };
   Operands even;
   Operands odd;
-  decode(even);
+  ring.await_full();
+  decode(Codes<kPacking>(weights, ring.weights()), even);
+  await_next();
 #pragma unroll 1
   while (multiply(even, odd) && multiply(odd, even)) {
   }
@@ -169,8 +183,10 @@ __device__ __forceinline__ void multiply_items(const Product& product, int warpg
       pin(sums);
       if constexpr (kPacking == Packing::kBf16) {
         multiply_in_place<kRows>(ring, blocks, warpgroup, sums);
+      } else if (is_affine(kPacking) && product.weights.f16_scales) {
+        multiply_decoded<kPacking, true, kRows>(product.weights, ring, blocks, sums);
       } else {
-        multiply_decoded<kPacking, kRows>(product.weights, ring, blocks, sums);
+        multiply_decoded<kPacking, false, kRows>(product.weights, ring, blocks, sums);
       }
       pin(sums);
     });
@@ -184,21 +200,22 @@ __global__ void __launch_bounds__(block_threads(kRows), resident_blocks(kRows))
     product_kernel(const __grid_constant__ Product product, const __grid_constant__ CUtensorMap x_map) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
-  const Ring ring(product, kRows, shared);
+  const Ring ring(product, kRows, shared_address(shared));
   if (threadIdx.x < product.stages) {
-    init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, 1);
-    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, kTileThreads / kWarpSize);
+    init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, 2);
+    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, kTileWarps);
     publish_barriers();
   }
   __syncthreads();
-  // The shuffle tells the compiler that a warp agrees on this.
-  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
-  if (warpgroup == kTileThreads / kWarpgroupThreads) {
+  const int warp = uniform_warp();
+  if (warp >= kTileWarps) {
     if constexpr (borrows_registers(kRows)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == kTileThreads) copy_items<kRows>(product, x_map, ring);
+    if (!elect_lane()) return;
+    if (warp == kTileWarps) copy_weights<kRows>(product, ring);
+    if (warp == kTileWarps + 1) copy_rows<kRows>(product, x_map, ring);
   } else {
     if constexpr (borrows_registers(kRows)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply_items<kPacking, kRows>(product, warpgroup, ring);
+    multiply_items<kPacking, kRows>(product, warp / 4, ring);
   }
 #endif
 }

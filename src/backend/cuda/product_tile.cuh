@@ -22,6 +22,9 @@ struct Item {
   int end_split;
 };
 
+// The warp's number, in a form that tells the compiler that branches on it do not diverge.
+__device__ __forceinline__ int uniform_warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
 __device__ __forceinline__ int count_items(const Product& product) {
   const int row_tiles = product.groups.groups != nullptr ? *product.groups.count : product.row_tiles;
   return row_tiles * product.weights.tiles * (product.spread ? product.weights.splits : 1);
@@ -51,20 +54,53 @@ __device__ __forceinline__ const std::byte* block_data(const PackedMatrix& weigh
 }
 
 template <int kRows>
-__device__ __forceinline__ uint4* saved_tile(const Product& product, int block) {
-  return reinterpret_cast<uint4*>(product.partials) + block * (kRows / 8) * kTileThreads + threadIdx.x;
+__device__ __forceinline__ float4* saved_tile(const Product& product, int block) {
+  return reinterpret_cast<float4*>(product.partials) + block * (kRows / 8) * kTileThreads + threadIdx.x;
 }
 
-// Sums are saved with their bits inverted. No addition gives all ones, so a zero is a sum that has not come yet.
-__device__ __forceinline__ uint32_t to_saved(float sum) { return ~__float_as_uint(sum + 0.0F); }
-__device__ __forceinline__ float from_saved(uint32_t bits) { return __uint_as_float(~bits); }
+// The sum of a block's earlier splits, which only the thread that saved it reads.
+template <int kRows>
+__device__ __forceinline__ void save_sums(const Sums<kRows>& sums, int rows, float4* to) {
+#pragma unroll
+  for (int j = 0; j < kRows / 8; ++j) {
+    if (8 * j < rows) __stcg(to + j * kTileThreads, {sums[j][0], sums[j][1], sums[j][2], sums[j][3]});
+  }
+}
 
-__device__ __forceinline__ void store_relaxed(uint4* to, uint4 bits) {
+__device__ __forceinline__ void add(float (&sums)[4], float4 values) {
+  sums[0] += values.x;
+  sums[1] += values.y;
+  sums[2] += values.z;
+  sums[3] += values.w;
+}
+
+// Loads go in batches, here and below, so that a batch waits for L2 once.
+template <int kRows>
+__device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, const float4* from) {
+  constexpr int kBatch = std::min(kRows / 8, kRows <= 64 ? 4 : 16);
+#pragma unroll
+  for (int first = 0; first < kRows / 8; first += kBatch) {
+    float4 saved[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (8 * (first + i) < rows) saved[i] = __ldcg(from + (first + i) * kTileThreads);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) add(sums[first + i], saved[i]);
+  }
+}
+
+// Sums go to another block with their bits inverted. No addition gives all ones, so a zero has not come yet, and
+// neither side needs a fence or a flag.
+__device__ __forceinline__ uint32_t to_mail(float sum) { return ~__float_as_uint(sum + 0.0F); }
+__device__ __forceinline__ float from_mail(uint32_t bits) { return __uint_as_float(~bits); }
+
+__device__ __forceinline__ void store_relaxed(float4* to, uint4 bits) {
   asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z),
                "r"(bits.w));
 }
 
-__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
+__device__ __forceinline__ uint4 load_relaxed(const float4* from) {
   uint4 bits;
   asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
@@ -72,46 +108,36 @@ __device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
   return bits;
 }
 
-// `rows` counts from this thread's first, here and below.
 template <int kRows>
-__device__ __forceinline__ void save_sums(const Sums<kRows>& sums, int rows, uint4* to) {
+__device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to) {
 #pragma unroll
   for (int j = 0; j < kRows / 8; ++j) {
-    const uint4 bits{to_saved(sums[j][0]), to_saved(sums[j][1]), to_saved(sums[j][2]), to_saved(sums[j][3])};
+    const uint4 bits{to_mail(sums[j][0]), to_mail(sums[j][1]), to_mail(sums[j][2]), to_mail(sums[j][3])};
     if (8 * j < rows) store_relaxed(to + j * kTileThreads, bits);
   }
 }
 
-// Adds `count` saved tiles in order, waiting for those that have not come, and if `clear` leaves zeros. Loads go in
-// batches, so that a batch waits for L2 once.
+// Waits for the tiles of `count` blocks, adds them in order, and leaves zeros.
 template <int kRows>
-__device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, uint4* from, int count, bool clear) {
-  constexpr int kLoads = kRows == 128 ? 16 : 8;
-  constexpr int kRuns = std::min(kRows / 8, kLoads);
+__device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count) {
+  constexpr int kRuns = kRows / 8;
+  constexpr int kBatch = std::max(kRuns, 8);
 #pragma unroll 1
-  for (; count > 0; count -= kLoads / kRuns, from += kLoads / kRuns * (kRows / 8) * kTileThreads) {
+  for (; count > 0; count -= kBatch / kRuns, from += kBatch * kTileThreads) {
+    const auto present = [&](int i) { return i / kRuns < count && 8 * (i % kRuns) < rows; };
+    uint4 sent[kBatch];
+    for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
 #pragma unroll
-    for (int run = 0; run < kRows / 8; run += kRuns) {
-      const auto present = [&](int i) { return i / kRuns < count && 8 * (run + i % kRuns) < rows; };
-      uint4* const batch = from + run * kTileThreads;
-      uint4 saved[kLoads];
-      for (uint32_t least = 0; least == 0;) {
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          saved[i] = present(i) ? load_relaxed(batch + i * kTileThreads) : uint4{~0U, ~0U, ~0U, ~0U};
-        }
-        least = ~0U;
-        for (const uint4& bits : saved) least = min(min(least, min(bits.x, bits.y)), min(bits.z, bits.w));
+      for (int i = 0; i < kBatch; ++i) {
+        sent[i] = present(i) ? load_relaxed(from + i * kTileThreads) : uint4{~0U, ~0U, ~0U, ~0U};
       }
+      least = ~0U;
+      for (const uint4& bits : sent) least = min(min(least, min(bits.x, bits.y)), min(bits.z, bits.w));
+    }
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (clear && present(i)) store_relaxed(batch + i * kTileThreads, {});
-        float(&sum)[4] = sums[run + i % kRuns];
-        sum[0] += from_saved(saved[i].x);
-        sum[1] += from_saved(saved[i].y);
-        sum[2] += from_saved(saved[i].z);
-        sum[3] += from_saved(saved[i].w);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      if (present(i)) store_relaxed(from + i * kTileThreads, {});
+      add(sums[i % kRuns], {from_mail(sent[i].x), from_mail(sent[i].y), from_mail(sent[i].z), from_mail(sent[i].w)});
     }
   }
 }
@@ -207,7 +233,6 @@ template <int kRows, class Multiply>
 __device__ __forceinline__ void run_item(const Product& product, const Item& item, Multiply multiply) {
   const PackedMatrix& weights = product.weights;
   const float2 row_scales = load_row_scales(weights, item.tile);
-  const int rows = item.rows - 2 * (threadIdx.x % 4);
   Sums<kRows> sums;
   Sums<kRows> totals = {};
   for (int split = item.first_split;; ++split) {
@@ -215,17 +240,18 @@ __device__ __forceinline__ void run_item(const Product& product, const Item& ite
     multiply(split_start(weights, split + 1) - split_start(weights, split), sums);
     if constexpr (holds_totals(kRows)) {
       for_each_sum<kRows>([&](int j, int i) { totals[j][i] = sums[j][i] += totals[j][i]; });
-    } else {
-      add_saved_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x), split > item.first_split ? 1 : 0, false);
+    } else if (split > item.first_split) {
+      add_saved_sums<kRows>(sums, item.rows, saved_tile<kRows>(product, blockIdx.x));
     }
     if (split + 1 == item.end_split) break;
-    if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x));
+    if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, item.rows, saved_tile<kRows>(product, blockIdx.x));
   }
   if (kRows <= kMaxSpreadRows && product.spread) {
-    save_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x));
-    if (threadIdx.x / kWarpSize % weights.splits != item.first_split) return;
+    const int rows = item.rows - 2 * (threadIdx.x % 4);  // From this thread's first.
+    send_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x));
+    if (uniform_warp() % weights.splits != item.first_split) return;
     for_each_sum<kRows>([&](int j, int i) { sums[j][i] = 0; });
-    add_saved_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x - item.first_split), weights.splits, true);
+    add_sent_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x - item.first_split), weights.splits);
   }
   store_outputs<kRows>(product, item, row_scales, sums);
   __syncwarp();

@@ -7,6 +7,13 @@
 
 namespace stretto::cuda {
 
+// True in one lane of a converged warp. Unlike a test of the lane's number, the compiler knows that it is only one.
+__device__ __forceinline__ bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
 // Barriers are named by their shared address.
 __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");

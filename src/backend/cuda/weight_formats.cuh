@@ -106,46 +106,45 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales,
 
 using Operands = uint32_t[kBlockSteps][4];
 
-template <Packing kPacking, bool kF16Scales>
-__device__ __forceinline__ void decode_operands(const uint4* planes, const uint2 (&scales)[2], Operands& operands) {
+// A thread's share of a quantized block.
+template <Packing kPacking>
+struct Codes {
+  uint32_t words[code_bits(kPacking)];
+  uint32_t scales[2][2] = {};  // For each half of the block and each of the thread's rows.
+
+  // `block` is an address in shared memory.
+  __device__ Codes(const PackedMatrix& matrix, uint32_t block) {
 #pragma unroll
-  for (int step = 0; step < kBlockSteps; ++step) {
+    for (int i = 0; i < code_bits(kPacking); i += 4) {
+      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                   : "r"(block + i / 4 * kCodePlaneBytes + threadIdx.x * 16)
+                   : "memory");
+    }
+    if constexpr (kPacking != Packing::kFp8) {
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      const int word = code_bits(kPacking) == 4 ? step : 2 * step + index / 2;
-      const uint4& plane = planes[word / 4];
-      const uint32_t codes[] = {plane.x, plane.y, plane.z, plane.w};
-      const uint32_t row_scales = index % 2 == 0 ? scales[step / 2].x : scales[step / 2].y;
-      operands[step][index] = decode_pair<kPacking, kF16Scales>(codes[word % 4], row_scales, step, index);
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t plane = block + code_bytes(kPacking) + half * (matrix.scale_words - 1) * kScalePlaneBytes;
+        asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                     : "=r"(scales[half][0]), "=r"(scales[half][1])
+                     : "r"(plane + threadIdx.x / 4 * 8)
+                     : "memory");
+      }
     }
   }
-}
 
-// This thread's A operands, for a block in shared memory.
-template <Packing kPacking>
-__device__ __forceinline__ void load_operands(const PackedMatrix& matrix, const std::byte* block, Operands& operands) {
-  const int thread = threadIdx.x;
-  if constexpr (kPacking == Packing::kBf16) {
-    const int row = thread / kWarpSize * 16 + thread % 16;
+  template <bool kF16Scales>
+  __device__ void decode(Operands& operands) const {
 #pragma unroll
     for (int step = 0; step < kBlockSteps; ++step) {
-      load_matrices(operands[step], shared_address(block) + swizzled(row, 2 * step + thread % kWarpSize / 16));
-    }
-  } else {
-    constexpr int kPlanes = code_bits(kPacking) / 4;
-    uint4 planes[kPlanes];
 #pragma unroll
-    for (int i = 0; i < kPlanes; ++i) planes[i] = reinterpret_cast<const uint4*>(block + i * kCodePlaneBytes)[thread];
-    uint2 scales[2] = {};
-    if constexpr (kPacking != Packing::kFp8) {
-      const std::byte* first = block + code_bytes(kPacking) + thread / 4 * sizeof(uint2);
-      scales[0] = *reinterpret_cast<const uint2*>(first);
-      scales[1] = *reinterpret_cast<const uint2*>(first + (matrix.scale_words - 1) * kScalePlaneBytes);
+      for (int index = 0; index < 4; ++index) {
+        const uint32_t word = words[code_bits(kPacking) == 4 ? step : 2 * step + index / 2];
+        operands[step][index] = decode_pair<kPacking, kF16Scales>(word, scales[step / 2][index % 2], step, index);
+      }
     }
-    if (is_affine(kPacking) && matrix.f16_scales) return decode_operands<kPacking, true>(planes, scales, operands);
-    decode_operands<kPacking, false>(planes, scales, operands);
   }
-}
+};
 
 template <Packing kPacking>
 __device__ __forceinline__ uint4 decode_chunk(const PackedMatrix& matrix, const std::byte* block, int row, int chunk) {
