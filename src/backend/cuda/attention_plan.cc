@@ -10,15 +10,19 @@
 namespace stretto::cuda {
 namespace {
 
-// Tiles that would need more run unsplit. 32 rows of an 8B model reach this beyond a million keys.
+// Tiles that would need more run unsplit. 32 rows of an 8B model stay below it up to a million keys.
 constexpr size_t kMaxPartialBytes = size_t{256} << 20;
 
 // What the launch that folds costs, in steps.
 constexpr int kFoldSteps = 3;
 
-int choose_tiling(const AttentionShape& shape) {
-  const auto* tiling =
-      std::ranges::find_if(kAttentionTilings, [&](const auto& t) { return t.size >= shape.head_size; });
+// A multiprocessor runs two blocks. Items fall a little short of half its work, since they end with a whole chunk.
+constexpr double kItemShare = 0.475;
+
+int choose_tiling(const AttentionShape& shape, bool hopper) {
+  const auto* tiling = std::ranges::find_if(kAttentionTilings, [&](const AttentionTiling& candidate) {
+    return candidate.size >= shape.head_size && (hopper || !candidate.wgmma);
+  });
   STRETTO_CHECK(tiling != std::end(kAttentionTilings));
   return static_cast<int>(tiling - kAttentionTilings);
 }
@@ -27,8 +31,8 @@ size_t slot_bytes(const AttentionTiling& tiling) { return tiling.size * sizeof(u
 
 class Planner {
  public:
-  explicit Planner(const AttentionShape& shape)
-      : plan_{.shape = shape, .tiling = choose_tiling(shape)}, tiling_(kAttentionTilings[plan_.tiling]) {}
+  Planner(const AttentionShape& shape, bool hopper)
+      : plan_{.shape = shape, .tiling = choose_tiling(shape, hopper)}, tiling_(kAttentionTilings[plan_.tiling]) {}
 
   void add_segment(std::span<std::byte* const> pages, std::span<const KeyRow> rows) {
     const size_t first_tile = tiles_.size();
@@ -47,10 +51,11 @@ class Planner {
   void assign_blocks(int multiprocessors) {
     double fair_steps = 0;
     for (const AttentionItem& tile : tiles_) fair_steps += steps(tile);
-    fair_steps *= static_cast<double>(plan_.shape.kv_heads) / multiprocessors;
+    fair_steps *= static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / multiprocessors;
     for (const AttentionItem& tile : tiles_) {
-      const double slack = 1.25 + static_cast<double>(tile.queries) / tiling_.tile_queries();
-      if (steps(tile) <= slack * fair_steps + kFoldSteps || !split(tile)) items_.push_back(tile);
+      const double slack = 1.25 + static_cast<double>(tile.queries) / tiling_.tile_queries;
+      if (steps(tile) <= slack * fair_steps + kFoldSteps || !split(tile, kItemShare * fair_steps))
+        items_.push_back(tile);
     }
     std::ranges::stable_sort(items_, std::greater(), [&](const AttentionItem& item) { return steps(item); });
   }
@@ -83,12 +88,12 @@ class Planner {
     const int end = (plan_.row_count + 1) * group;
     for (int query = end - group; query < end;) {
       const auto takes = [&](const AttentionItem& tile) {
-        return tile.queries < tiling_.tile_queries() && tile.first_query + tile.queries == query && row.lo <= tile.hi &&
+        return tile.queries < tiling_.tile_queries && tile.first_query + tile.queries == query && row.lo <= tile.hi &&
                tile.lo <= row.hi;
       };
       if (tiles_.size() == first_tile || !takes(tiles_.back())) tiles_.push_back({query, 0, row.lo, row.hi});
       AttentionItem& tile = tiles_.back();
-      const int taken = std::min(end - query, tiling_.tile_queries() - tile.queries);
+      const int taken = std::min(end - query, tiling_.tile_queries - tile.queries);
       tile.queries += taken;
       tile.lo = std::min(tile.lo, row.lo);
       tile.hi = std::max(tile.hi, row.hi);
@@ -107,7 +112,8 @@ class Planner {
     for (int page = first; page < end; ++page) pages_.push_back(page < std::ssize(pages) ? pages[page] : nullptr);
   }
 
-  bool split(const AttentionItem& tile) {
+  // Starting a block costs about a step, so each takes chunks until it has `least_steps`.
+  bool split(const AttentionItem& tile, double least_steps) {
     int chunks = 0;
     for (int key = tile.lo; key < tile.hi; key = chunk_end(key)) ++chunks;
     const size_t partials = plan_.partial_count + static_cast<size_t>(chunks) * tile.queries;
@@ -117,10 +123,13 @@ class Planner {
     for (int i = 0; i < tile.queries; ++i) {
       splits_.push_back({tile.first_query + i, chunks, plan_.partial_count + i, tile.queries});
     }
-    for (int key = tile.lo; key < tile.hi; key = chunk_end(key)) {
-      items_.push_back({tile.first_query, tile.queries, key, std::min(chunk_end(key), tile.hi), tile.page_base,
-                        plan_.partial_count});
-      plan_.partial_count += tile.queries;
+    for (int key = tile.lo; key < tile.hi; key = items_.back().hi) {
+      AttentionItem item{tile.first_query, tile.queries, key, key, tile.page_base, plan_.partial_count};
+      do {
+        item.hi = std::min(chunk_end(item.hi), tile.hi);
+        plan_.partial_count += tile.queries;
+      } while (item.hi < tile.hi && steps(item) < least_steps);
+      items_.push_back(item);
     }
     return true;
   }
@@ -137,12 +146,12 @@ class Planner {
 }  // namespace
 
 size_t page_layer_bytes(const AttentionShape& shape) {
-  return slot_bytes(kAttentionTilings[choose_tiling(shape)]) * kPageSlots * 2 * shape.kv_heads;
+  return slot_bytes(kAttentionTilings[choose_tiling(shape, false)]) * kPageSlots * 2 * shape.kv_heads;
 }
 
 const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KeySegment> segments,
                                     std::span<const KeyRow> rows) {
-  Planner planner(shape);
+  Planner planner(shape, queue.device().hopper);
   size_t first_row = 0;
   for (const KeySegment& segment : segments) {
     STRETTO_CHECK(first_row + segment.rows <= rows.size());

@@ -5,7 +5,8 @@
 // absolute position, and they alone decide a query's arithmetic. Either one block runs all of a tile's chunks and folds
 // them itself, or the tile is *split*: each chunk leaves a *partial* result, and a later kernel folds those.
 //
-// In a page, a layer is [kv_heads][K, V][kPageSlots][padded head size] of BF16.
+// In a page, a layer is [kv_heads][K, V][kPageSlots][padded head size] of BF16. V has each run of 32 dimensions
+// transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8 neighbouring dimensions.
 #pragma once
 
 #include <algorithm>
@@ -20,34 +21,40 @@ namespace stretto {
 namespace cuda {
 
 struct AttentionTiling {
-  int size;         // Of a head, padded with zeros.
-  int slices;       // Warps that share 16 queries, each with its part of the head, so that the sums fit in registers.
-  int query_warps;  // Runs of 16 queries in a tile.
+  int size;    // Of a head, padded with zeros.
+  bool wgmma;  // Or else mma.sync.
+  int tile_queries;
   int step_keys;
-  int stages;  // Steps of K or of V that shared memory holds.
+  int stages;  // Steps of K or of V that shared memory holds; even.
 
-  constexpr int tile_queries() const { return 16 * query_warps; }
+  // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. With wgmma the slices go to
+  // different blocks, which all compute the logits; otherwise to warps of one block, which each compute a part.
+  constexpr int slice_size() const { return std::min(size, 128); }
+  constexpr int slices() const { return size / slice_size(); }
+  constexpr int blocks_per_head() const { return wgmma ? slices() : 1; }
 };
 
+// A shape takes the first that is large enough and that the device can run.
 inline constexpr AttentionTiling kAttentionTilings[] = {
-    {64, 1, 4, 64, 5}, {96, 1, 4, 64, 5}, {128, 1, 4, 64, 5}, {256, 2, 2, 32, 5}, {512, 4, 2, 32, 2},
+    {64, true, 64, 64, 4},  {64, false, 64, 64, 4},  {128, true, 64, 64, 4}, {128, false, 64, 64, 4},
+    {256, true, 64, 64, 4}, {256, false, 32, 32, 4}, {512, true, 64, 64, 4}, {512, false, 32, 32, 2},
 };
 
 // Where the chunk that holds `key` ends. Chunks grow with the root of the position: short contexts need many of them to
 // fill the GPU, and long ones would spend their bandwidth on partials.
 constexpr int chunk_end(int key) {
   const int octave = std::bit_width(static_cast<unsigned>(key));
-  return (key | ((1 << std::max(7, (octave + 5) / 2)) - 1)) + 1;
+  return (key | ((1 << std::max(7, (octave + 6) / 2)) - 1)) + 1;
 }
 
-// The work of one block for each KV head.
+// The work of one block, for each KV head: a tile, or some chunks of a split one.
 struct alignas(16) AttentionItem {
   int32_t first_query = 0;
   int32_t queries = 0;  // 0 pads the list.
   int32_t lo = 0;       // Every key in [lo, hi) is seen by one of the queries.
   int32_t hi = 0;
   int32_t page_base = 0;       // The sequence's page i is AttentionPlan::pages[page_base + i].
-  int32_t first_partial = -1;  // Of the first query, if the tile is split.
+  int32_t first_partial = -1;  // Of the first query and chunk, if the tile is split.
 };
 
 struct alignas(16) SplitQuery {
@@ -60,7 +67,8 @@ struct alignas(16) SplitQuery {
 // A partial is a padded head of sums, then the largest logit and the total weight, padded to a memory sector.
 constexpr int partial_floats(int size) { return size + 8; }
 
-// Writes `queries`, [rows, heads, padded size] of BF16 scaled to give logits in base 2, and the rows' keys and values.
+// Writes `queries`, [kv_heads, queries, padded size] of BF16 scaled to give logits in base 2, and the rows' keys and
+// values.
 void prepare_heads(Queue& queue, const Attention& op, uint16_t* queries);
 
 }  // namespace cuda

@@ -21,9 +21,7 @@ struct Preparation {
   uint16_t* queries;
 };
 
-// The cache transposes each run of 32 dimensions as 4 x 4 pairs. A thread's share of the tensor cores' operands and
-// results is then 8 neighbouring dimensions, so that queries are read and results written 16 bytes at a time.
-__device__ int cached_position(int lane) { return lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2; }
+__device__ int value_position(int lane) { return lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2; }
 
 // A warp for each head, with dimensions lane, lane + 32, ... in each lane.
 template <int kPerLane>
@@ -31,6 +29,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) prepare_kernel(Attention op
   __shared__ float normalized_heads[kWarps][kPerLane * kWarpSize];
   release_next_kernel();
   const auto [heads, kv_heads, size] = work.shape;
+  const int group = heads / kv_heads;
   const int row = blockIdx.x;
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
@@ -92,9 +91,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) prepare_kernel(Attention op
     for (int i = 0; i < kPerLane; ++i) normalized[i * kWarpSize + lane] = x[i] *= factor * weight[i];
     __syncwarp();
 
-    uint16_t* to = is_query ? work.queries + (static_cast<int64_t>(row) * heads + head) * work.padded_size + lane
+    uint16_t* to = is_query ? work.queries + ((index / group * gridDim.x + row) * int64_t{group} + index % group) *
+                                                 work.padded_size
                             : reinterpret_cast<uint16_t*>(slot + op.layer_offset) +
-                                  (2 * index + is_value) * kPageSlots * work.padded_size + cached_position(lane);
+                                  (2 * index + is_value) * kPageSlots * work.padded_size;
+    to += is_value ? value_position(lane) : lane;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       const float sine = partners[i] > i * kWarpSize + lane ? -sines[i] : sines[i];

@@ -88,7 +88,9 @@ __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))
 template <int kPerLane, int kTaps>
 __global__ void __launch_bounds__(kThreads)
     activate_kernel(const __grid_constant__ DeltaNet op, const __grid_constant__ Layout layout, float* activated) {
-  begin_kernel();
+  // Blocks that start early crowd onto the multiprocessors that come free first, which only a short run can afford.
+  if (op.qkv.count == op.segments.size) release_next_kernel();
+  await_inputs();
   const auto [key_heads, value_heads, key_size, value_size, conv_size] = op.shape;
   const int lane = threadIdx.x % kWarpSize;
   const int head = blockIdx.y * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
@@ -176,19 +178,50 @@ struct RowInputs {
   float4 gates;
 };
 
-// Of a matrix's row with q or k; each of its lanes gets the same bits.
+// This lane's part of the product of a matrix's row with q or k.
 template <int kQuads>
-__device__ __forceinline__ float dot(const float4 (&state)[kQuads], const float4 (&x)[kQuads]) {
+__device__ __forceinline__ float partial_dot(const float4 (&state)[kQuads], const float4* x) {
   float4 sums = {};
 #pragma unroll
   for (int i = 0; i < kQuads; ++i) {
-    sums = {fmaf(state[i].x, x[i].x, sums.x), fmaf(state[i].y, x[i].y, sums.y), fmaf(state[i].z, x[i].z, sums.z),
-            fmaf(state[i].w, x[i].w, sums.w)};
+    const float4 y = x[i * kRowLanes];
+    sums = {fmaf(state[i].x, y.x, sums.x), fmaf(state[i].y, y.y, sums.y), fmaf(state[i].z, y.z, sums.z),
+            fmaf(state[i].w, y.w, sums.w)};
   }
-  float sum = (sums.x + sums.y) + (sums.z + sums.w);
+  return (sums.x + sums.y) + (sums.z + sums.w);
+}
+
+// Takes one row into the state, and returns this lane's part of the result.
+template <int kQuads>
+__device__ __forceinline__ float take_row(float4 (&state)[kQuads], const RowInputs<kQuads>& inputs) {
+  const float4* keys = inputs.k + threadIdx.x % kRowLanes;
+  float recalled = partial_dot(state, keys);
 #pragma unroll
-  for (int step = kRowLanes / 2; step > 0; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-  return sum;
+  for (int step = kRowLanes / 2; step > 0; step /= 2) recalled += __shfl_xor_sync(kAllLanes, recalled, step);
+  const float decay = inputs.gates.x;
+  const float change = inputs.gates.y * fmaf(-decay, recalled, inputs.v[threadIdx.x / kRowLanes]);
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    const float4 k = keys[i * kRowLanes];
+    state[i] = {fmaf(change, k.x, decay * state[i].x), fmaf(change, k.y, decay * state[i].y),
+                fmaf(change, k.z, decay * state[i].z), fmaf(change, k.w, decay * state[i].w)};
+  }
+  return partial_dot(state, inputs.q + threadIdx.x % kRowLanes);
+}
+
+// Adds up each row's parts over the lanes, and leaves row i's sum in lane i.
+__device__ __forceinline__ float add_parts(float (&parts)[kBatchRows]) {
+  static_assert(kBatchRows == kRowLanes);
+#pragma unroll
+  for (int step = kRowLanes / 2; step > 0; step /= 2) {
+    const bool upper = (threadIdx.x & step) != 0;
+#pragma unroll
+    for (int i = 0; i < step; ++i) {
+      parts[i] =
+          (upper ? parts[i + step] : parts[i]) + __shfl_xor_sync(kAllLanes, upper ? parts[i] : parts[i + step], step);
+    }
+  }
+  return parts[0];
 }
 
 // The rows of a matrix do not interact, so a block takes kBlockValues of them. A thread holds 4 * kQuads entries.
@@ -211,16 +244,21 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x < kBlockValues * kQuads)
     prefetch_to_l2(sequence.matrices() + first_value * op.shape.key_size + threadIdx.x * 32);
 
+  // A batch ends where the state is saved. Its rows are copied side by side.
+  const auto batch_end = [&](int first) { return min(first + kBatchRows, first < settled ? settled : rows); };
   const auto request = [&](int first, int batch) {
-    for (int piece = threadIdx.x; piece < kRowPieces; piece += kThreads) {
+    constexpr int kCopiers = kThreads / kBatchRows;
+    const int index = threadIdx.x / kCopiers;
+    const float* from = activated + sequence.activated_offset(first + index);
+#pragma unroll
+    for (int first_piece = 0; first_piece < kRowPieces; first_piece += kCopiers) {
+      const int piece = first_piece + threadIdx.x % kCopiers;
       const int column = piece < kKeyPieces       ? first_key + 4 * piece
                          : piece < 2 * kKeyPieces ? keys + first_key + 4 * (piece - kKeyPieces)
                          : piece < kRowPieces - 1 ? 2 * keys + first_value + 4 * (piece - 2 * kKeyPieces)
                                                   : layout.channels + 4 * head;
-      for (int i = 0; i < min(kBatchRows, rows - first); ++i) {
-        copy_async(shared_address(&batches[batch][i]) + piece * 16,
-                   activated + sequence.activated_offset(first + i) + column);
-      }
+      if (first + index < rows && piece < kRowPieces)
+        copy_async(shared_address(&batches[batch][index]) + piece * 16, from + column);
     }
     commit_copies();
   };
@@ -232,29 +270,29 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kQuads; ++i) state[i] = saved[i * kRowLanes];
   update_log(op, layout, sequence);
 
-  for (int first = -replay, batch = 0; first < rows; first += kBatchRows, batch ^= 1) {
+  for (int first = -replay, batch = 0; first < rows; first = batch_end(first), batch ^= 1) {
+    const int count = batch_end(first) - first;
     await_copies<0>();
     __syncthreads();
-    request(first + kBatchRows, batch ^ 1);
-    for (int row = first; row < min(first + kBatchRows, rows); ++row) {
-      const RowInputs<kQuads>& inputs = batches[batch][row - first];
-      float4 q[kQuads];
-      float4 k[kQuads];
+    request(first + count, batch ^ 1);
+    float parts[kBatchRows] = {};
+    // Without branches between them, the rows of a full batch overlap.
+    if (count == kBatchRows) {
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) k[i] = inputs.k[i * kRowLanes + part], q[i] = inputs.q[i * kRowLanes + part];
-      const float decay = inputs.gates.x;
-      const float change = inputs.gates.y * fmaf(-decay, dot(state, k), inputs.v[value - first_value]);
+      for (int i = 0; i < kBatchRows; ++i) parts[i] = take_row(state, batches[batch][i]);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        const float result = take_row(state, batches[batch][i]);
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) {
-        state[i] = {fmaf(change, k[i].x, decay * state[i].x), fmaf(change, k[i].y, decay * state[i].y),
-                    fmaf(change, k[i].z, decay * state[i].z), fmaf(change, k[i].w, decay * state[i].w)};
+        for (int j = 0; j < kBatchRows; ++j) parts[j] = j == i ? result : parts[j];
       }
-      const float result = dot(state, q);
-      if (row >= 0 && part == 0) store_element(op.out, first_row + row, value, result);
-      if (row != settled - 1) continue;
-#pragma unroll
-      for (int i = 0; i < kQuads; ++i) saved[i * kRowLanes] = state[i];
     }
+    const float result = add_parts(parts);
+    if (part < count && first + part >= 0) store_element(op.out, first_row + first + part, value, result);
+    if (first + count != settled) continue;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) saved[i * kRowLanes] = state[i];
   }
 }
 

@@ -44,17 +44,6 @@ __device__ __forceinline__ void await_phase(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// What L2 should do with the lines of a copy.
-__device__ __forceinline__ uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  return policy;
-}
-
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::

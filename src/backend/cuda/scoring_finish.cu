@@ -239,7 +239,7 @@ class RowScorer {
 // out = the sum of shares[i] * the head's row of list[i], in that order.
 __device__ void gather_embedding(const PackedMatrix& head, const uint64_t* list, const float* shares, int length,
                                  float* out) {
-  constexpr int kRowsInFlight = 4;
+  constexpr int kRowsInFlight = 8;
   for (int column = threadIdx.x * 8; column < head.inputs; column += kRowThreads * 8) {
     float sums[8] = {};
     for (int first = 0; first < length; first += kRowsInFlight) {
@@ -316,7 +316,8 @@ __global__ void __launch_bounds__(kRowThreads, 2) finish_kernel(ScoringTile tile
 }  // namespace
 
 void finish_rows(Queue& queue, const ScoringTile& tile, const PackedMatrix& head) {
-  queue.launch("finish_rows", finish_kernel, tile.rows, kRowThreads, padded(tile.groups) * sizeof(GroupMaxima), tile, head);
+  queue.launch("finish_rows", finish_kernel, tile.rows, kRowThreads, padded(tile.groups) * sizeof(GroupMaxima), tile,
+               head);
 }
 
 }  // namespace stretto::cuda
