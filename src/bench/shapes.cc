@@ -1,0 +1,132 @@
+#include "bench/shapes.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "checkpoint/random_weights.h"
+
+namespace stretto::bench {
+namespace {
+
+constexpr std::string_view kNemotron = R"("model_type": "nemotron_labs_diffusion", "vocab_size": 131072,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    "rope_parameters": {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 16384,
+                        "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1})";
+
+constexpr std::string_view kQwen3 = R"("model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8,
+    "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1000000)";
+
+constexpr std::string_view kDiffusionGemma = R"("model_type": "diffusion_gemma", "vocab_size": 262144,
+    "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "sliding_window": 1024,
+    "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704, "max_position_embeddings": 262144,
+    "rope_parameters": {"sliding_attention": {"rope_type": "default"},
+                        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})";
+
+struct Shape {
+  std::string_view name;
+  std::string_view family;  // Keys of config.json, as is `own`.
+  int layers = 0;
+  int hidden_size = 0;
+  int intermediate_size = 0;
+  std::string_view own;
+  int dflash_layers = 0;  // Its drafter has the same widths.
+};
+
+constexpr std::array<Shape, 6> kShapes = {{
+    {"nemotron-3b", kNemotron, 26, 3072, 9216, R"("rope_theta": 1e6)"},
+    {"nemotron-8b", kNemotron, 34, 4096, 14336, R"("rope_theta": 1e6)"},
+    {"nemotron-14b", kNemotron, 40, 5120, 16384, R"("rope_theta": 1e9)"},
+    {"diffusion-gemma", kDiffusionGemma, 30, 2816, 2112, R"("canvas_length": 256)"},
+    {"qwen3-0.6b", kQwen3, 28, 1024, 3072, R"("num_attention_heads": 16, "tie_word_embeddings": true)"},
+    {"qwen3-8b", kQwen3, 36, 4096, 12288, R"("num_attention_heads": 32)", 5},
+}};
+
+const Shape& find_shape(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Shape& shape : kShapes) {
+    if (shape.name == name) return shape;
+    names.emplace_back(shape.name);
+  }
+  reject("unknown shape '{}'; expected one of {}", name, join(names, ", "));
+}
+
+Config make_config(const Shape& shape, int layers, std::string_view more_keys = "") {
+  return Config::parse(strformat(R"({{{}, {}, "num_hidden_layers": {}, "hidden_size": {}, "intermediate_size": {}{}}})",
+                                 shape.family, shape.own, layers, shape.hidden_size, shape.intermediate_size, more_keys),
+                       std::string(shape.name));
+}
+
+// Gives the later experts router rows of zeros. Their logits are 0, which about half of the others' exceed.
+class LimitedRouters final : public Weights {
+ public:
+  LimitedRouters(std::unique_ptr<Weights> weights, int experts) : weights_(std::move(weights)), experts_(experts) {}
+
+  WeightView matrix(const std::string& module, int rows, int cols) override {
+    if (!module.ends_with("router.proj")) return weights_->matrix(module, rows, cols);
+    const WeightView full = routers_->matrix(module, rows, cols);
+    const size_t stride = cols * sizeof(uint16_t);
+    const auto values = std::make_shared<std::vector<std::byte>>(rows * stride);
+    for (int row = 0; row < experts_; ++row) std::copy_n(full.values.row(row), stride, values->data() + row * stride);
+    return {.rows = rows, .cols = cols, .values = {values->data(), stride}, .owner = values};
+  }
+
+  bool has(std::string_view tensor) const override { return weights_->has(tensor); }
+  bool has_prefix(std::string_view prefix) const override { return weights_->has_prefix(prefix); }
+  WeightView stack(const std::string& module, int count, int rows, int cols) override {
+    return weights_->stack(module, count, rows, cols);
+  }
+  std::vector<float> floats(const std::string& tensor, const std::vector<int64_t>& shape) override {
+    return weights_->floats(tensor, shape);
+  }
+  std::vector<int64_t> integers(const std::string& tensor, int64_t size) override {
+    return weights_->integers(tensor, size);
+  }
+  void release_pages() override { weights_->release_pages(); }
+  void skip(const std::function<bool(std::string_view tensor)>& unused) override { weights_->skip(unused); }
+  void check_all_used() const override { weights_->check_all_used(); }
+
+ private:
+  std::unique_ptr<Weights> weights_;
+  std::unique_ptr<Weights> routers_ = make_random_weights(WeightFormat::kBf16, 0);
+  int experts_;
+};
+
+void limit_experts(ModelSource& source, int experts) {
+  const int all = source.config.get<int>("num_experts", 0);
+  if (all == 0) reject("{} has no experts to limit", source.config.name());
+  // With fewer, too few logits would be above the zeros.
+  const int least = 4 * source.config.size("top_k_experts");
+  if (experts < least || experts > all) reject("experts is {}; expected {} to {}", experts, least, all);
+  source.weights = std::make_unique<LimitedRouters>(std::move(source.weights), experts);
+}
+
+}  // namespace
+
+LoadedModel load_shape(std::unique_ptr<Backend> backend, const BenchOptions& options, bool with_drafter) {
+  const Shape& shape = find_shape(options.shape);
+  if (options.layers > shape.layers) reject("layers is {}, but {} has {}", options.layers, shape.name, shape.layers);
+  const int layers = options.layers > 0 ? options.layers : shape.layers;
+  const WeightFormat format = parse_quantization(options.engine.quantize).value_or(WeightFormat::kBf16);
+  ModelSource target{make_config(shape, layers), make_random_weights(format, 0)};
+  if (options.experts > 0) limit_experts(target, options.experts);
+
+  std::optional<ModelSource> drafter;
+  if (with_drafter && shape.dflash_layers > 0) {
+    // A shape that is cut down keeps the drafter's share of the layers.
+    const int draft_layers = std::max(1, shape.dflash_layers * layers / shape.layers);
+    drafter = {make_config(shape, draft_layers, R"(, "dflash_config": {"mask_token_id": 151669})"),
+               make_random_weights(format, 1)};
+  }
+
+  LoadedModel sizes = measure_model(std::move(backend), target.config, format);
+  if (const size_t available = sizes.backend->available_bytes(); sizes.totals.bytes > available) {
+    fail("too little memory: the weights need {}, and {} has {} free; quantize them or take fewer layers",
+         format_bytes(sizes.totals.bytes), sizes.backend->description(), format_bytes(available));
+  }
+  sizes.target = nullptr;
+  return load_model(std::move(sizes.backend), target, drafter ? &*drafter : nullptr,
+                    {options.engine.max_context, options.engine.cache_bytes});
+}
+
+}  // namespace stretto::bench
