@@ -15,7 +15,7 @@ namespace {
 constexpr std::chrono::microseconds kAwakeTime{1000};
 constexpr int kSpinsPerYield = 64;
 
-// Yielding costs little on a free core, and on a shared one it lets the awaited thread run.
+// Yielding costs little on a free core, and on a shared one it lets a thread with work run.
 template <class Ready>
 bool spin_then_yield(const Ready& ready) {
   for (int spin = 0; spin < kSpinsPerYield; ++spin) {
@@ -24,6 +24,17 @@ bool spin_then_yield(const Ready& ready) {
   }
   std::this_thread::yield();
   return false;
+}
+
+// A running worker is soon done, and yielding would lose the core to another program for a whole time slice. One that
+// takes longer may have lost its own core, and sleeping offers it this one.
+void wait_until_lowered(const std::atomic<bool>& working) {
+  constexpr std::chrono::microseconds kSpinTime{200};
+  constexpr std::chrono::microseconds kNap{10};
+  if (!working) return;
+  const auto start = std::chrono::steady_clock::now();
+  while (working)
+    std::chrono::steady_clock::now() - start < kSpinTime ? hwy::Pause() : std::this_thread::sleep_for(kNap);
 }
 
 }  // namespace
@@ -67,10 +78,7 @@ void ThreadPool::share(int tasks, const void* closure, Call call) {
 
   // A worker raises `working` before it checks the job, so either it sees the job closed or it is waited for.
   open_job_ = 0;
-  for (const Share& other : shares_) {
-    while (!spin_then_yield([&] { return !other.working; })) {
-    }
-  }
+  for (const Share& other : shares_) wait_until_lowered(other.working);
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
