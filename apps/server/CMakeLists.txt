@@ -1,7 +1,3 @@
-if(NOT TARGET stretto_engine)
-  return()
-endif()
-
 # cpp-httplib's own CMake target would add TLS and compression, which the server does not use.
 find_path(STRETTO_HTTPLIB_INCLUDE httplib.h REQUIRED)
 find_package(prometheus-cpp REQUIRED)

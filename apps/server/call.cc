@@ -34,7 +34,7 @@ struct MissingFeature {
   std::string_view advice;
 };
 
-constexpr std::array<MissingFeature, 8> kMissingFeatures = {{
+constexpr std::array<MissingFeature, 14> kMissingFeatures = {{
     {"functions", "[]", "; use tools"},
     {"function_call", R"("none")", "; use tool_choice"},
     {"modalities", R"(["text"])", "; the reply is text"},
@@ -43,6 +43,13 @@ constexpr std::array<MissingFeature, 8> kMissingFeatures = {{
     {"web_search_options", "", ""},
     {"moderation", "", ""},
     {"suffix", R"("")", "; write the model's fill-in-the-middle tokens into the prompt"},
+    // vllm-router writes these into every request.
+    {"no_stop_trim", "false", ""},
+    {"continue_final_message", "false", "; continue a text with /v1/completions"},
+    {"return_hidden_states", "false", ""},
+    {"separate_reasoning", "true", " unless true"},
+    {"stream_reasoning", "true", " unless true"},
+    {"include_reasoning", "true", " unless true"},
 }};
 
 constexpr std::array kChatOnlyOptions = {"enable_thinking", "chat_template_kwargs", "tools", "tool_choice"};
@@ -106,7 +113,8 @@ Call::Call(Endpoint endpoint, Json fields, const Json& defaults, int max_choices
 
   apply_defaults(defaults);
   read_seed();
-  shape_.logprobs = options_.value("logprobs", Json()) == true;
+  const Json alternatives = options_.value("top_logprobs", Json());
+  shape_.logprobs = options_.value("logprobs", Json()) == true || (alternatives.is_number() && alternatives != 0);
   shape_.draft_frames = options_.value("draft_frames", Json()) == true;
   if (shape_.echo && shape_.logprobs) refuse("echo", "with logprobs is not supported: prompts are not scored");
 }
@@ -170,6 +178,10 @@ void Call::read_stream_options() {
 void Call::read_chat_fields() {
   std::optional<Json> messages = take("messages");
   if (!messages || !messages->is_array()) refuse("messages", "is required, as a list");
+  for (Json& message : *messages) {
+    // Some clients and routers use the shorter name, which most templates do not read.
+    if (message.contains("reasoning")) message.emplace("reasoning_content", Json(message["reasoning"]));
+  }
   prompts_.push_back(std::move(*messages));
   shape_.single_tool_call = !take_flag("parallel_tool_calls", true);
   if (take_flag("echo")) refuse("echo", "is supported only by /v1/completions");
@@ -250,6 +262,10 @@ HttpError Call::explain(HttpError error) const {
   if (error.status != 400) return error;
   const std::string_view message = error.what();
   const char* input = endpoint_ == Endpoint::kChat ? "messages" : "prompt";
+  // Clients shorten the conversation when they see this code.
+  if (message.find("no room for a reply") != std::string_view::npos) {
+    return {error.status, error.what(), input, "context_length_exceeded"};
+  }
   for (auto word = message.begin(); word != message.end() && error.param.empty();) {
     const auto end = std::find_if_not(word, message.end(), is_word_character);
     const std::string name(word, end);

@@ -25,7 +25,10 @@ class Api {
         access_(options.access, on_loopback),
         model_name_(options.model_name.empty() ? engine.info().name : options.model_name),
         defaults_(parse_json(options.defaults, "the default options")),
-        max_choices_(options.max_queue > 0 ? std::min(kMaxChoices, options.max_queue) : kMaxChoices) {}
+        max_choices_(options.max_queue > 0 ? std::min(kMaxChoices, options.max_queue) : kMaxChoices) {
+    // A wrong default is the operator's error, not every client's.
+    engine.tokenize(Call(Endpoint::kText, {{"prompt", "a"}}, defaults_, 1).engine_request(0));
+  }
 
   HttpResponse answer(const HttpRequest& request) {
     const Route* route = find_route(request.path);
@@ -153,8 +156,10 @@ class Api {
   HttpResponse detokenize(const HttpRequest& request) {
     Json fields = parse_body(request.read_body());
     fields.erase("model");
-    const int vocab_size = engine_.info().vocab_size;
-    const auto is_token = [vocab_size](const Json& id) { return id.is_number_unsigned() && id < vocab_size; };
+    const uint64_t vocab_size = engine_.info().vocab_size;
+    const auto is_token = [vocab_size](const Json& id) {
+      return id.is_number_unsigned() && id.get<uint64_t>() < vocab_size;
+    };
     const Json& tokens = fields["tokens"];
     if (!tokens.is_array() || !std::all_of(tokens.begin(), tokens.end(), is_token)) {
       throw HttpError(400, strformat("tokens must be a list of token ids from 0 to {}", vocab_size - 1), "tokens");

@@ -109,7 +109,7 @@ function requestOptions() {
 
 function showModel(model) {
   byId("model-name").textContent = model.id;
-  byId("model-facts").textContent = `${model.family} · ${model.device} · ${model.max_model_len.toLocaleString()} tokens`;
+  byId("model-facts").textContent = `${model.device}\nContext of ${model.max_model_len.toLocaleString()} tokens`;
   const methods = model.methods.includes("plain") ? { ...METHODS, diffusion: BLOCK_DIFFUSION } : METHODS;
   for (const [value, entry] of Object.entries(methods).filter(([name]) => model.methods.includes(name))) {
     const onchange = () => chooseMethod(entry);

@@ -122,7 +122,7 @@ export class ReplyView {
   #showStats(stats, { finish_reason: reason }) {
     const figures = [...this.#speed(stats.generation_time), [stats.tokens_per_pass.toFixed(2), "tokens/pass"]];
     const steps = stats.diffusion_denoising_steps ?? stats.diffusion_denoise_nfe;
-    if (steps) figures.push([steps, "denoising steps"]);
+    if (steps) figures.push([steps, steps > 1 ? "denoising steps" : "denoising step"]);
     if (stats.draft_n) figures.push([`${Math.round((100 * stats.draft_n_accepted) / stats.draft_n)}%`, "of drafts kept"]);
     if (stats.cached_tokens) figures.push([stats.cached_tokens, "cached"]);
     if (reason === "length") figures.push(["", "cut short"]);

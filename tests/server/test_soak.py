@@ -1,0 +1,98 @@
+"""Many clients at once, a third of them leaving early: each finished reply must equal its solo run, bit for bit."""
+
+import collections
+import itertools
+import json
+import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from serving import CHAT, FAMILIES, STORY, drafter_flags, events, join_chat, tool, user, wait_for
+
+CLIENTS = 64
+DRAFTING = [{}, {"draft_kind": "none"}, {"draft_kind": "ngram"}, {"draft_policy": "fixed", "draft_block_size": 4}]
+METHODS = {
+    "nemotron": [*DRAFTING, {"generation_mode": "diffusion"}, {"generation_mode": "diffusion", "block_length": 8}],
+    "diffusion-gemma": [{}, {"diffusion_turbo": True}, {"diffusion_turbo": True, "turbo_compact": True}],
+}
+SETTINGS = [{}, {"temperature": 0.9}, {"temperature": 1.2, "top_p": 0.9, "top_k": 40}, {"stop": " and"}]
+QUESTIONS = [STORY, "What is 6 plus 9?", "What is the weather in Quito?", "Tell a short story about Ivo the owl."]
+
+
+def make_requests(family, count):
+    pick = random.Random(0)
+    requests = []
+    for seed, method in zip(range(count), itertools.cycle(METHODS.get(family, DRAFTING)), strict=False):
+        system = {"role": "system", "content": "You are a helpful assistant. " * pick.choice([1, 8, 16])}
+        common = {"messages": [system, *user(pick.choice(QUESTIONS))], "tools": [tool("get_weather", "city")]}
+        limits = {"max_tokens": pick.choice([8, 32, 64]), "seed": seed, "logprobs": True}
+        requests.append(common | limits | method | pick.choice(SETTINGS))
+    return requests
+
+
+def run_client(server, cases, seed, goes_on):
+    pick, tally = random.Random(seed), collections.Counter()
+    while goes_on(tally.total()):
+        request, expected = pick.choice(cases)
+        stream, leaves = pick.random() < 0.7, pick.random() < 1 / 3
+        with server.send(CHAT, request | {"stream": stream, "draft_frames": pick.random() < 0.3}) as connection:
+            if leaves and not stream:
+                time.sleep(pick.random() / 5)
+            else:
+                response = connection.getresponse()
+                assert response.status == 200, response.read()
+                chunks = events(response) if stream else [json.load(response)]
+                if leaves:
+                    assert all("error" not in chunk for chunk in itertools.islice(chunks, pick.randrange(4)))
+                else:
+                    assert join_chat(chunks) == expected, request
+        tally["left" if leaves else "finished"] += 1
+    return tally
+
+
+def soak(serve, models, family, distinct, goes_on, watch=lambda server: None):
+    model, drafter = models / family, drafter_flags(models, family)
+    with serve(model, *drafter, "--no-prefix-cache") as solo:
+        cases = [(request, join_chat([solo.post(CHAT, **request)])) for request in make_requests(family, distinct)]
+    # Too little cache for all the slots, so that requests wait, evict prefixes and are preempted.
+    with (
+        serve(model, *drafter, "--parallel", 24, "--threads", 2, "--cache-memory", "16MB") as server,
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
+        clients = [pool.submit(run_client, server, cases, seed, goes_on) for seed in range(CLIENTS)]
+        watch(server)
+        tally = sum((client.result() for client in clients), collections.Counter())
+        metrics = server.wait_for_load(running=0)
+        wait_for(lambda: (now := server.metrics())["cache_used_bytes"] == now["cache_prefix_bytes"])
+    print(dict(tally), {name: metrics[name] for name in ("preemptions_total", "cached_tokens_total", "passes_total")})
+    assert not [name for name in metrics if 'status="5' in name]
+    assert tally["left"] > 0
+    assert tally["finished"] > 0
+    assert metrics["cached_tokens_total"] > 0
+    assert metrics["requests_abandoned_total"] > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_short_soak(serve, models, family):
+    soak(serve, models, family, distinct=12, goes_on=lambda done: done < 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "seconds"), [(name, 180 if name == "nemotron" else 45) for name in FAMILIES])
+def test_long_soak(serve, models, family, seconds):
+    ended = []
+    resident_kb = []
+
+    def watch(server):
+        for _ in range(9):
+            time.sleep(seconds / 9)
+            status = Path(f"/proc/{server.process.pid}/status").read_text()
+            resident_kb.append(int(re.search(r"VmRSS:\s*(\d+)", status)[1]))
+        ended.append(True)
+
+    soak(serve, models, family, distinct=60, goes_on=lambda _: not ended, watch=watch)
+    print("resident kB:", resident_kb)
+    assert max(resident_kb[6:]) <= 1.05 * max(resident_kb[:6])
