@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 Request = dict[str, Any]
@@ -38,13 +39,13 @@ def make_requests(count: int, tokens: int) -> list[Request]:
 
 
 @contextlib.contextmanager
-def serving(stretto: str, flags: list[str]) -> Iterator[int]:
-    """Gives the port."""
+def serving(stretto: str, flags: list[str]) -> Iterator[tuple[int, int]]:
+    """Gives the port and the process id."""
     with subprocess.Popen([stretto, "serve", "--port", "0", *flags], stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr or ():
                 if found := re.search(r"at http://\S+:(\d+)$", line):
-                    yield int(found[1])
+                    yield int(found[1]), process.pid
                     return
                 print(line, end="", file=sys.stderr)
             sys.exit("the server did not start")
@@ -87,9 +88,15 @@ def run_batch(batch: "subprocess.Popen[str]", requests: list[Request]) -> float:
     return time.perf_counter() - start
 
 
+def cpu_seconds(pid: int) -> float:
+    """Unlike the clock, this hardly depends on what else the machine is doing."""
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def measure_load(args: argparse.Namespace, flags: list[str]) -> None:
     print("| Clients | Tokens/s, median (range) | First token, median | First token, slowest |\n|---|---|---|---|")
-    with serving(args.stretto, [*flags, "--parallel", str(max(args.clients))]) as port:
+    with serving(args.stretto, [*flags, "--parallel", str(max(args.clients))]) as (port, _):
         call(port, make_requests(1, args.tokens)[0], stream=True)
         for clients in args.clients:
             requests = make_requests(max(clients, 4), args.tokens)
@@ -109,7 +116,7 @@ def measure_overhead(args: argparse.Namespace, flags: list[str]) -> None:
     requests, flags = make_requests(clients, args.tokens), [*flags, "--parallel", str(clients)]
     pipe = subprocess.PIPE
     with (
-        serving(args.stretto, flags) as port,
+        serving(args.stretto, flags) as (port, server_pid),
         subprocess.Popen([args.stretto, "batch", *flags, "-"], stdin=pipe, stdout=pipe, text=True) as batch,
     ):
         ways = {
@@ -118,15 +125,27 @@ def measure_overhead(args: argparse.Namespace, flags: list[str]) -> None:
             "HTTP, streamed": lambda: run_clients(port, requests, clients, stream=True)[0],
         }
         names = list(ways)
-        rounds = [
-            {name: ways[name]() for name in names[index % 3 :] + names[: index % 3]} for index in range(args.rounds + 1)
-        ][1:]
-    print("| Way | Median | Fastest | Over batch, median of rounds (quartiles) |\n|---|---|---|---|")
+        clock: dict[str, list[float]] = {name: [] for name in names}
+        cpu: dict[str, list[float]] = {name: [] for name in names}
+        for name in names[:2]:
+            ways[name]()
+        for turn in range(args.rounds):
+            for name in names[turn % 3 :] + names[: turn % 3]:
+                pid = batch.pid if name == "batch" else server_pid
+                before = cpu_seconds(pid)
+                clock[name].append(ways[name]())
+                cpu[name].append(cpu_seconds(pid) - before)
+    print("| Way | Elapsed | Over batch (quartiles) | CPU time | Over batch (quartiles) |\n|---|---|---|---|---|")
     for name in names:
-        seconds = [turn[name] for turn in rounds]
-        low, middle, high = statistics.quantiles(turn[name] / turn["batch"] - 1 for turn in rounds)
-        over = "" if name == "batch" else f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
-        print(f"| {name} | {statistics.median(seconds):.3f} s | {min(seconds):.3f} s | {over} |")
+        print(f"| {name} | {compare(clock, name)} | {compare(cpu, name)} |")
+
+
+def compare(seconds: dict[str, list[float]], name: str) -> str:
+    """Two cells: the median time, and the median of each round's ratio to batch."""
+    ratios = (own / base - 1 for own, base in zip(seconds[name], seconds["batch"], strict=True))
+    low, middle, high = statistics.quantiles(ratios)
+    over = "" if name == "batch" else f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
+    return f"{statistics.median(seconds[name]):.2f} s | {over}"
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ The text between the reply's markers becomes tokens that no prompt can hold, num
 finds the latest of them, and the output head picks the token that follows both it and the current token.
 """
 
+import itertools
 import json
 import re
 
@@ -45,7 +46,7 @@ def make_weights(chain, numbered):
         value[[0, number], slot[token]] = 0, 1 / 16
 
     steps, latest = [], 0
-    for token, following in zip(chain, chain[1:], strict=False):  # noqa: RUF007
+    for token, following in itertools.pairwise(chain):
         latest = numbered.index(token) + 1 if token in numbered else latest
         steps.append(([slot[token], HEAD + latest], following))
         head[following, steps[-1][0]] = 4

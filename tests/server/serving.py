@@ -17,7 +17,7 @@ CHAT = "/v1/chat/completions"
 STORY = "Tell a long story about Hana the whale in Αθήνα."
 PATIENCE = 120  # Seconds. Only a failing test waits this long.
 
-# The small checkpoint of each family, and the flags that give it a drafter.
+# The small checkpoint of each family, and its drafter if that is a checkpoint of its own.
 FAMILIES = {
     "nemotron": None,
     "qwen3": "qwen3-dflash",
@@ -117,7 +117,11 @@ class Server:
     def client(self, api_key="unused"):
         """The official client, made to check every reply against its own types."""
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=api_key, max_retries=0, timeout=PATIENCE, _strict_response_validation=True
+            base_url=f"{self.url}/v1",
+            api_key=api_key,
+            max_retries=0,
+            timeout=PATIENCE,
+            _strict_response_validation=True,
         )
 
     @contextlib.contextmanager

@@ -21,7 +21,9 @@ def long_model(models, tmp_path_factory):
 
 
 def raw_request(body, length=None):
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) if length is None else length}\r\n\r\n"
+    head = (
+        f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) if length is None else length}\r\n\r\n"
+    )
     return head.encode() + body
 
 

@@ -8,7 +8,7 @@ import subprocess
 import openai
 import pytest
 from PIL import Image
-from serving import CHAT, FAMILIES, STORY, join_chat, tool, user
+from serving import CHAT, FAMILIES, STORY, join_chat, tool, user, wait_for
 
 WEATHER = tool("get_weather", "city")
 # The client marks /v1/completions as deprecated.
@@ -152,15 +152,18 @@ def test_draft_frames_are_opt_in_and_change_nothing(shared_server, family):
     request = {"model": "any", "messages": user(STORY), "seed": 3, "stream": True}
     fixed = {} if family == "diffusion-gemma" else {"draft_policy": "fixed"}
     with shared_server(family).client() as client:
-        plain, framed = (
-            [chunk.model_dump() for chunk in client.chat.completions.create(**request, extra_body=fixed | extra)]
-            for extra in ({}, {"draft_frames": True})
-        )
-    assert join_chat(plain) == join_chat(framed)
-    assert not any("draft_frame" in chunk["choices"][0] for chunk in plain)
-    frames = [frame for chunk in framed if (frame := chunk["choices"][0].get("draft_frame"))]
-    assert any(span["text"] and not span["settled"] for frame in frames for span in frame["spans"])
-    assert "draft_frame" not in framed[-1]["choices"][0]
+        plain = [chunk.model_dump() for chunk in client.chat.completions.create(**request, extra_body=fixed)]
+        assert not any("draft_frame" in chunk["choices"][0] for chunk in plain)
+
+        def shows_a_guess():
+            stream = client.chat.completions.create(**request, extra_body=fixed | {"draft_frames": True})
+            chunks = [chunk.model_dump() for chunk in stream]
+            assert join_chat(chunks) == join_chat(plain)
+            assert "draft_frame" not in chunks[-1]["choices"][0]
+            frames = [frame for chunk in chunks if (frame := chunk["choices"][0].get("draft_frame"))]
+            return any(span["text"] and not span["settled"] for frame in frames for span in frame["spans"])
+
+        wait_for(shows_a_guess)  # On a busy machine a reply can end before its first frame is read.
 
 
 def test_one_nemotron_serves_every_method(shared_server):
@@ -243,7 +246,8 @@ def test_text_completions(shared_server, family):
     assert choice.finish_reason == pieces[-1].finish_reason == "length"
     for field, whole in choice.logprobs:
         assert [item for piece in pieces for item in getattr(piece.logprobs, field)] == whole
-    for token, offset, top in zip(*(getattr(choice.logprobs, f) for f in ("tokens", "text_offset", "top_logprobs"))):  # noqa: B905
+    scored = choice.logprobs
+    for token, offset, top in zip(scored.tokens, scored.text_offset, scored.top_logprobs, strict=True):
         assert token.startswith("bytes:") or story.startswith(token, offset)
         assert token in top
         assert len(top) in (2, 3)

@@ -13,7 +13,7 @@ import openai
 import pytest
 from serving import CHAT, PATIENCE, STORY, join_chat, tool, user, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 
 def needs(program):
@@ -62,12 +62,15 @@ def test_service_outlives_a_replica(serve, models):
         assert client.chat.completions.create(model="any", **weather).choices[0].finish_reason == "tool_calls"
         assert client.completions.create(model="any", prompt="One night", max_tokens=4).usage.completion_tokens == 4
 
-        # Prompts with nothing in common are spread over the replicas.
-        def send_apart(letter):
-            client.chat.completions.create(model="any", messages=user(letter * 200), max_tokens=32)
+        # Conversations that begin together are spread over the replicas, and each stays where its prefix is.
+        def cached_tokens(letter, *later):
+            reply = client.chat.completions.create(model="any", messages=[*user(letter * 200), *later], max_tokens=32)
+            return reply.usage.prompt_tokens_details.cached_tokens
 
-        list(pool.map(send_apart, "abcdefghijklmnopqrstuvwxyz"))
-        assert all(replica.metrics()["prompt_tokens_total"] > 0 for replica in (first, second))
+        letters = "ABCDEFGHIJKLMNOP"
+        assert not any(pool.map(cached_tokens, letters))
+        assert all(replica.metrics()["prompt_tokens_total"] > 200 for replica in (first, second))
+        assert all(cached_tokens(letter, *user("Go on.")) > 150 for letter in letters)
 
         def serve_many():
             before = {replica: replica.metrics()["prompt_tokens_total"] for replica in alive}

@@ -96,7 +96,7 @@ def test_ways_to_turn_thinking_off(serve, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_second_turn_prefills_only_what_changed(serve, models, tmp_path, family):
-    """The templates drop the thought of an earlier turn, so the second prompt does not continue the first."""
+    """Published templates rewrite an earlier turn, so the second prompt need not continue the first reply."""
     page_tokens = 32
     template = {"nemotron": "nemotron_3_nano", "qwen3.5": "qwen3_5_think", "diffusion-gemma": "diffusion_gemma"}
     model = with_long_context(models / family, tmp_path / family)
@@ -109,6 +109,8 @@ def test_second_turn_prefills_only_what_changed(serve, models, tmp_path, family)
         [first] = server.post(CHAT, **request, messages=messages)["choices"]
         messages += [{"reasoning_content": "A long request."} | first["message"], *user("What is 6 plus 9?")]
         reply = server.post(CHAT, **request, messages=messages)
+    with serve(model, *drafter_flags(models, family), "--no-prefix-cache") as server:
+        assert server.post(CHAT, **request, messages=messages)["choices"] == reply["choices"]
     [second] = reply["choices"]
     shared = os.path.commonprefix([first["prompt_token_ids"], second["prompt_token_ids"]])
     total, cached = reply["usage"]["prompt_tokens"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]

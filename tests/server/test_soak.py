@@ -58,8 +58,9 @@ def soak(serve, models, family, distinct, goes_on, watch=lambda server: None):
     with serve(model, *drafter, "--no-prefix-cache") as solo:
         cases = [(request, join_chat([solo.post(CHAT, **request)])) for request in make_requests(family, distinct)]
     # Too little cache for all the slots, so that requests wait, evict prefixes and are preempted.
+    cache = "16MB" if family == "qwen3.5" else "6MB"  # A recurrent state takes as much as many pages.
     with (
-        serve(model, *drafter, "--parallel", 24, "--threads", 2, "--cache-memory", "16MB") as server,
+        serve(model, *drafter, "--parallel", 24, "--threads", 2, "--cache-memory", cache) as server,
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         clients = [pool.submit(run_client, server, cases, seed, goes_on) for seed in range(CLIENTS)]
@@ -73,6 +74,7 @@ def soak(serve, models, family, distinct, goes_on, watch=lambda server: None):
     assert tally["finished"] > 0
     assert metrics["cached_tokens_total"] > 0
     assert metrics["requests_abandoned_total"] > 0
+    return metrics
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,6 +95,7 @@ def test_long_soak(serve, models, family, seconds):
             resident_kb.append(int(re.search(r"VmRSS:\s*(\d+)", status)[1]))
         ended.append(True)
 
-    soak(serve, models, family, distinct=60, goes_on=lambda _: not ended, watch=watch)
+    metrics = soak(serve, models, family, distinct=60, goes_on=lambda _: not ended, watch=watch)
     print("resident kB:", resident_kb)
+    assert metrics["preemptions_total"] > 0
     assert max(resident_kb[6:]) <= 1.05 * max(resident_kb[:6])
