@@ -38,6 +38,19 @@ void SequenceCache::reserve(int slots) {
   }
 }
 
+void SequenceCache::gather_path(std::span<const int> path) {
+  std::vector<SlotMove> moves;
+  for (int i = 0; i < std::ssize(path); ++i) {
+    if (path[i] != i) moves.push_back({length_ + path[i], length_ + i});
+  }
+  if (moves.empty()) return;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const PageGroup& layout = layout_->groups[group];
+    pool_->backend().move_keys({layout.shape, layout.layers, groups_[group].table, moves});
+  }
+  pool_->backend().finish();
+}
+
 void SequenceCache::trim() {
   for (size_t group = 0; group < groups_.size(); ++group) {
     Pages& pages = groups_[group];

@@ -12,6 +12,8 @@ namespace stretto {
 
 // Layers that see the same keys share pages.
 struct PageGroup {
+  AttentionShape shape;
+  int layers = 0;
   size_t page_bytes = 0;
   int window = 0;  // 0 sees everything.
 };
@@ -32,6 +34,10 @@ class SequenceCache {
 
   int length() const { return length_; }
   void commit(int rows) { length_ += rows; }
+
+  // Before committing a path through a draft tree: brings the keys of scratch slots length + path[i], which ascend, to
+  // slots length + i.
+  void gather_path(std::span<const int> path);
 
   // Makes sure that slots below `slots` have pages. Throws OutOfBlocks.
   void reserve(int slots);

@@ -123,6 +123,23 @@ class AutoPolicy final : public BlockPolicy {
     return probe_is_due() && best_drafts(kHopefulAcceptance, most) > 0 ? std::min(most, kProbeDrafts) : 0;
   }
 
+  // With the bonus token, these sizes fill a GPU's row tiles.
+  int affordable_tree(int drafts) const override {
+    const double limit = kMaxTreeCost * costs_.pass_seconds(drafts + 1).value_or(0);
+    for (const int nodes : {63, 31}) {
+      if (const auto seconds = costs_.pass_seconds(nodes + 1); nodes > drafts && seconds && *seconds <= limit)
+        return nodes;
+    }
+    return 0;
+  }
+
+  bool prefers_tree(int drafts, double chain_kept, int nodes, double tree_kept) const override {
+    const auto rate = [&](int rows, double kept) {
+      return (1 + kept) / (costs_.pass_seconds(rows).value_or(0) + costs_.drafting_seconds(drafts).value_or(0));
+    };
+    return rate(nodes + 1, tree_kept) > kMinGain * rate(drafts + 1, chain_kept);
+  }
+
   void observe(int drafted, int accepted) override {
     if (drafted == 0) return;
     // Drafts after the first wrong one say nothing. Evidence from before a pause counts for less.
@@ -137,6 +154,7 @@ class AutoPolicy final : public BlockPolicy {
   static constexpr double kKeptPerRound = 0.96;
   static constexpr double kKeptOverPause = 0.6;
   static constexpr double kMinGain = 1.02;  // Timings are not exact, and plain decoding is the safe side.
+  static constexpr double kMaxTreeCost = 1.2;
   static constexpr double kHopefulAcceptance = 0.9;
   static constexpr int kProbeDrafts = 2;
   static constexpr int kMinProbeInterval = 8;

@@ -23,6 +23,15 @@ class BlockPolicy {
 
   // From 0 to outlook.drafts.
   virtual int choose(const Outlook& outlook) = 0;
+
+  // The largest tree that costs little more than a chain of `drafts`, in nodes; 0 if there is none.
+  virtual int affordable_tree(int /*drafts*/) const { return 0; }
+
+  // Whether a tree is expected to give more tokens per second than the chain, given the drafts that each would keep.
+  virtual bool prefers_tree(int /*drafts*/, double /*chain_kept*/, int /*nodes*/, double /*tree_kept*/) const {
+    return false;
+  }
+
   virtual void observe(int /*drafted*/, int /*accepted*/) {}
 };
 

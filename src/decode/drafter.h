@@ -38,6 +38,14 @@ class Drafter {
   virtual void plan(Plan& /*plan*/) {}
   virtual void take(std::span<const Score> /*scores*/) {}
   virtual std::span<const Token> drafts() const = 0;
+
+  // For a drafter whose guess at one position does not depend on those before it, so that its second choices make a
+  // tree. After `start`, asks for each draft's alternatives; they are empty if it has none to give.
+  virtual void want_alternatives() {}
+  virtual std::span<const Score> alternatives() const { return {}; }
+
+  // After a tree was verified: which of the watched rows are being committed.
+  virtual void keep(std::span<const int> /*rows*/) {}
 };
 
 // Copies what followed the last tokens where they stood earlier in the sequence.

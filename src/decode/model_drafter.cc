@@ -34,7 +34,7 @@ class ModelDrafter final : public Drafter {
         features_ = HiddenRows(context_.shared.pool, capacity, traits_.feature_width);
       }
     }
-    for (Row& row : rows) (traits_.takes_final_hidden ? row.hidden : row.features) = feature(row.position);
+    for (Row& row : rows) (traits_.takes_final_hidden ? row.hidden : row.features) = feature(row.slot);
   }
 
   Outlook outlook() override { return {context_.sequence.remaining()}; }
@@ -42,8 +42,11 @@ class ModelDrafter final : public Drafter {
   void start(int count) override {
     count_ = count;
     drafts_.clear();
+    alternatives_.clear();
+    wants_alternatives_ = false;
     const bool prefilling = committed() + 1 < context_.sequence.size();
-    due_ = count > 0 || (traits_.style != DraftStyle::kBorrower && backlog() >= (prefilling ? 1 : kMaxBacklog));
+    due_ = count > 0 || !kept_.empty() ||
+           (traits_.style != DraftStyle::kBorrower && backlog() >= (prefilling ? 1 : kMaxBacklog));
   }
 
   void plan(Plan& plan) override {
@@ -61,23 +64,35 @@ class ModelDrafter final : public Drafter {
   void take(std::span<const Score> scores) override {
     for (const Score& score : scores) drafts_.push_back(score.token);
     if (traits_.style != DraftStyle::kBorrower) cache().commit(backlog());
+    if (wants_alternatives_) alternatives_.assign(scores.begin(), scores.end());
+    kept_.clear();
     due_ = false;
   }
 
   std::span<const Token> drafts() const override { return drafts_; }
 
+  void want_alternatives() override { wants_alternatives_ = traits_.style == DraftStyle::kBlock; }
+  std::span<const Score> alternatives() const override { return alternatives_; }
+  void keep(std::span<const int> rows) override { kept_.assign(rows.begin(), rows.end()); }
+
  private:
   SequenceCache& cache() const { return *context_.caches.drafter; }
   int committed() const { return context_.caches.target.length(); }
   int backlog() const { return committed() - cache().length(); }
-  float* feature(int position) const { return features_.row(position - first_feature_); }
+
+  float* feature(int position) const {
+    const int index = position - first_feature_;
+    return features_.row(kept_.empty() ? index : kept_[index]);
+  }
 
   // Asks for draft `index`, and returns the handle by which a later stage takes it as input.
   Token score(Plan& plan, Row& row, int index) const {
     const float weight =
         context_.noise_weight(traits_.style == DraftStyle::kBlock ? kBlockNoiseWeight : kStepNoiseWeight);
     if (traits_.state_width > 0) row.hidden = state_.row(0);
-    return picked_token(plan.score(row, context_.sampler.draft(committed() + 1 + index, weight)));
+    ScoreRequest request = context_.sampler.draft(committed() + 1 + index, weight);
+    if (wants_alternatives_) request.alternatives = kMaxAlternatives;
+    return picked_token(plan.score(row, request));
   }
 
   // Entry i of the drafter's cache pairs the features of position i with the token after it.
@@ -128,11 +143,14 @@ class ModelDrafter final : public Drafter {
   DrafterTraits traits_;
   HiddenRows features_;  // Of the positions from `first_feature_` on.
   int first_feature_ = 0;
-  HiddenRows state_;  // What one step hands to the next.
+  std::vector<int> kept_;  // After a tree, where those positions are among the rows, until the next plan reads them.
+  HiddenRows state_;       // What one step hands to the next.
   int count_ = 0;
   bool due_ = false;
   std::vector<Token> block_;
   std::vector<Token> drafts_;
+  bool wants_alternatives_ = false;
+  std::vector<Score> alternatives_;
 };
 
 }  // namespace

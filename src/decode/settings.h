@@ -32,11 +32,13 @@ struct SamplingSettings {
 enum class DraftPolicy { kAuto, kFixed, kAdaptive };
 
 inline constexpr int kMaxDraftBlock = 32;
+inline constexpr int kMaxTreeNodes = 64;
 
 struct SpeculationSettings {
   DraftKind kind = DraftKind::kNone;
   DraftPolicy policy = DraftPolicy::kAuto;
-  int block_size = 0;  // Counts the bonus token; 0 is the drafter's own.
+  int block_size = 0;            // Counts the bonus token; 0 is the drafter's own.
+  std::optional<int> tree_size;  // Nodes besides the bonus token; 0 is a chain. Unset leaves it to the policy.
   std::optional<float> noise_weight;
   bool lora = true;  // For the self-draft, as is the threshold.
   float threshold = 0;

@@ -11,10 +11,22 @@ bool SpeculativeDecoder::follows_costs() const {
   return drafter_ && sequence_.settings().speculation.policy == DraftPolicy::kAuto;
 }
 
+void SpeculativeDecoder::start_round() {
+  round_started_ = true;
+  const int count = prefilling() ? 0 : policy_->choose(drafter_->outlook());
+  drafter_->start(count);
+  tree_size_ = 0;
+  const Settings& settings = sequence_.settings();
+  if (count == 0 || settings.speculation.kind != DraftKind::kDflash) return;
+  // When sampling, a chain shares the target's draws and a tree does not, so its odds cannot be compared with a tree's.
+  const bool may_choose = settings.sampling.temperature == 0 && context_.target.cache_layout().state_bytes == 0;
+  tree_size_ = settings.speculation.tree_size.value_or(may_choose ? policy_->affordable_tree(count) : 0);
+  if (tree_size_ > 0) drafter_->want_alternatives();
+}
+
 bool SpeculativeDecoder::plan_drafts(Plan& plan) {
   if (!drafter_) return false;
-  if (!round_started_) drafter_->start(prefilling() ? 0 : policy_->choose(drafter_->outlook()));
-  round_started_ = true;
+  if (!round_started_) start_round();
   drafter_->plan(plan);
   pending_ = Pending::kDrafts;
   return !plan.empty();
@@ -38,21 +50,34 @@ void SpeculativeDecoder::plan(Plan& plan, int prefill_rows) {
   if (std::ssize(rows) == unread()) plan.score(rows.back(), sampler_.next_token(plan));
 }
 
+void SpeculativeDecoder::shape_drafts() {
+  const Token bonus = sequence_.tokens().back();
+  if (tree_size_ > 0 && !drafter_->alternatives().empty()) {
+    const std::span<const Score> slots = drafter_->alternatives();
+    const double kept = tree_.grow_best_first(bonus, slots, tree_size_);
+    if (sequence_.settings().speculation.tree_size ||
+        policy_->prefers_tree(static_cast<int>(slots.size()), expected_chain_length(slots), tree_size_, kept)) {
+      return;
+    }
+  }
+  tree_.make_chain(bonus, drafter_ ? drafter_->drafts() : std::span<const Token>());
+}
+
 void SpeculativeDecoder::plan_verify(Plan& plan) {
   pending_ = Pending::kVerify;
-  const std::span<const Token> drafts = drafter_ ? drafter_->drafts() : std::span<const Token>();
-  block_.assign(1, sequence_.tokens().back());
-  block_.insert(block_.end(), drafts.begin(), drafts.end());
-
+  shape_drafts();
   Segment segment = target_segment();
-  segment.drafts = static_cast<int>(drafts.size());
-  const std::span<Row> rows = plan.add_causal(segment, caches.target.length(), block_);
+  segment.drafts = tree_.drafts();
+  const std::span<Row> rows = plan.add_tree(segment, caches.target.length(), tree_.tokens(), tree_.parents());
   if (drafter_) drafter_->watch(rows);
-  for (size_t i = 0; i < rows.size(); ++i) plan.score(rows[i], sampler_.next_token(plan, drafts.first(i)));
+  for (int node = 0; node < std::ssize(rows); ++node) {
+    tree_.drafts_up_to(node, path_tokens_);
+    plan.score(rows[node], sampler_.next_token(plan, path_tokens_));
+  }
 
-  if (sequence_.settings().draft_frames && !drafts.empty()) {
+  if (sequence_.settings().draft_frames && tree_.drafts() > 0) {
     cells_.clear();
-    for (const Token draft : drafts) cells_.push_back({draft});
+    for (const Token draft : drafter_->drafts()) cells_.push_back({draft});
     sequence_.show(cells_, 0, 0);
   }
 }
@@ -72,18 +97,21 @@ void SpeculativeDecoder::take(std::span<const Score> scores) {
 }
 
 void SpeculativeDecoder::accept(std::span<const Score> scores) {
-  const int drafted = static_cast<int>(block_.size()) - 1;
-  int accepted = 0;
-  while (accepted < drafted && block_[accepted + 1] == scores[accepted].token) ++accepted;
+  tree_.walk(scores, path_);
   if (drafter_) {
-    policy_->observe(drafted, accepted);
+    const int accepted = static_cast<int>(path_.size()) - 1;
+    policy_->observe(static_cast<int>(drafter_->drafts().size()), accepted);
     sequence_.counters.draft_rounds += 1;
-    sequence_.counters.drafted += drafted;
+    sequence_.counters.drafted += tree_.drafts();
     sequence_.counters.drafts_accepted += accepted;
+    if (path_.back() != accepted) {  // The path left the rows whose slots are their positions.
+      caches.target.gather_path(path_);
+      drafter_->keep(path_);
+    }
   }
-  for (const Score& score : scores.first(accepted + 1)) {
+  for (const int node : path_) {
     caches.target.commit(1);
-    if (!sequence_.emit(score)) break;
+    if (!sequence_.emit(scores[node])) break;
   }
 }
 

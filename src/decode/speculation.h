@@ -2,7 +2,7 @@
 //
 // Between rounds the target has read all tokens but the last, the bonus token. A round runs it and the drafts in one
 // causal pass. Each row picks exactly the token that plain decoding would, since random draws are keyed by position,
-// and a draft stands if it equals the pick of the row before it.
+// and a draft stands if it equals the pick of the row that it follows.
 #pragma once
 
 #include <functional>
@@ -10,6 +10,7 @@
 
 #include "decode/block_policy.h"
 #include "decode/decoder.h"
+#include "decode/draft_tree.h"
 #include "decode/drafter.h"
 
 namespace stretto {
@@ -29,6 +30,8 @@ class SpeculativeDecoder final : public Decoder {
   enum class Pending { kDrafts, kPrefill, kVerify };
 
   bool plan_drafts(Plan& plan);
+  void start_round();
+  void shape_drafts();
   void plan_verify(Plan& plan);
   void accept(std::span<const Score> scores);
 
@@ -36,7 +39,10 @@ class SpeculativeDecoder final : public Decoder {
   std::unique_ptr<BlockPolicy> policy_;
   bool round_started_ = false;
   Pending pending_ = Pending::kPrefill;
-  std::vector<Token> block_;  // The bonus token, then the drafts.
+  int tree_size_ = 0;  // For this round; 0 is a chain.
+  DraftTree tree_;
+  std::vector<Token> path_tokens_;
+  std::vector<int> path_;
   std::vector<DraftCell> cells_;
 };
 

@@ -38,6 +38,10 @@ constexpr OptionScope kAll{"", [](const Request&) { return true; }};
 constexpr OptionScope kTokenByToken{"plain and speculative decoding",
                                     [](const Request& r) { return is(r, Method::kAutoregressive); }};
 constexpr OptionScope kSelfDraft{"Nemotron's linear_speculative mode", self_drafts};
+constexpr OptionScope kTrees{"DFlash on a model without recurrent layers", [](const Request& r) {
+                               return r.settings.speculation.tree_size == 0 ||
+                                      (r.settings.speculation.kind == DraftKind::kDflash && !r.recurrent);
+                             }};
 constexpr OptionScope kMasked{"Nemotron's diffusion mode",
                               [](const Request& r) { return is(r, Method::kMaskedDiffusion); }};
 constexpr OptionScope kBlocks{"Nemotron's diffusion and linear_speculative modes",
@@ -203,6 +207,9 @@ constexpr Option kSpeculation[] = {
   {"draft_block_size", kInteger, "the drafter's", {1, kMaxDraftBlock}, kTokenByToken,
    "The largest block: the drafts and the token before them.",
    [](Request& r, Value v) { r.settings.speculation.block_size = v.integer(); }},
+  {"draft_tree_size", kInteger, "auto", {0, kMaxTreeNodes}, kTrees,
+   "Verify a tree of this many drafts; 0 is a chain. auto lets draft_policy auto choose by measured cost.",
+   [](Request& r, Value v) { if (v.json() != "auto") r.settings.speculation.tree_size = v.integer(); }},
   {"draft_noise", kNumber, "by kind", kShare, kTokenByToken,
    "How much of the model's random draws a drafter adds to its own logits. It changes no result.",
    [](Request& r, Value v) { r.settings.speculation.noise_weight = v.number(); }},

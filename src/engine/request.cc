@@ -143,6 +143,7 @@ RequestRules read_request_rules(const Target& target, const DraftModel* drafter,
   RequestRules rules{.target = target.traits(),
                      .loaded_drafter = drafter != nullptr ? drafter->traits().kind : DraftKind::kNone};
   rules.defaults.mask_token = rules.target.mask_token;
+  rules.defaults.recurrent = target.cache_layout().state_bytes > 0;
   rules.defaults.settings.stop_tokens = read_stop_tokens(rules.target, config, generation, tokenizer_eos);
   if (rules.target.canvas_length > 0) rules.checkpoint_max_tokens = generation.size("max_new_tokens", 256);
   const Json options = checkpoint_options(rules.target, config, generation);

@@ -25,7 +25,10 @@ struct Request {
   bool turbo = false;
   bool ignore_eos = false;
   std::vector<Token> extra_stop_tokens;
+
+  // Of the model, for the options that depend on it.
   Token mask_token = kNoToken;
+  bool recurrent = false;
 
   // For the prompt.
   std::optional<bool> enable_thinking;

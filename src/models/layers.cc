@@ -123,7 +123,7 @@ size_t AttentionKind::add_layer(const Backend& backend, CacheLayout& layout) con
   layout.groups.resize(std::max<size_t>(layout.groups.size(), rule_.group + 1));
   PageGroup& group = layout.groups[rule_.group];
   const size_t offset = group.page_bytes;
-  group = {offset + backend.page_layer_bytes(shape_), rule_.window};
+  group = {shape_, group.layers + 1, offset + backend.page_layer_bytes(shape_), rule_.window};
   return offset;
 }
 

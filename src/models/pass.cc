@@ -41,7 +41,7 @@ const AttentionPlan* Pass::plan_attention(RowRange range, const AttentionShape& 
       lo =
           rule.strict_window ? row.position + 1 - rule.window : std::min(row.block_begin, row.window_end - rule.window);
     }
-    key_rows_.push_back({row.slot, std::max(lo, 0), rule.causal ? row.position + 1 : row.block_end});
+    key_rows_.push_back({row.slot, std::max(lo, 0), rule.causal ? row.position + 1 : row.block_end, row.path});
   }
   return backend.plan_attention(shape, key_segments_, key_rows_);
 }

@@ -1,6 +1,7 @@
 #include "models/plan.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace stretto {
 namespace {
@@ -47,6 +48,20 @@ std::span<Row> Plan::add_block_rows(const Segment& segment, int position, std::s
                                     std::span<const int> indices) {
   const std::span<Row> rows = add(segment, indices.size());
   for (size_t i = 0; i < rows.size(); ++i) rows[i] = block_row(position, tokens, indices[i]);
+  return rows;
+}
+
+std::span<Row> Plan::add_tree(const Segment& segment, int position, std::span<const Token> tokens,
+                              std::span<const int> parents) {
+  const std::span<Row> rows = add_causal(segment, position, tokens);
+  // Parents that strictly ascend are a chain, whose slots are its positions.
+  if (std::ranges::adjacent_find(parents, std::greater_equal()) == parents.end()) return rows;
+  for (int i = 1; i < std::ssize(rows); ++i) {
+    const Row& parent = rows[parents[i]];
+    rows[i] = block_row(parent.position + 1, tokens.subspan(i, 1), 0);
+    rows[i].slot = position + i;
+    rows[i].path = parent.path | uint64_t{1} << (i - 1);
+  }
   return rows;
 }
 

@@ -31,6 +31,7 @@ struct Row {
   int block_begin = 0;
   int block_end = 0;
   int window_end = 0;
+  uint64_t path = 0;  // For a node of a draft tree: as KeyRow::path.
 
   // Rows of HiddenRows, each optional.
   const float* input =
@@ -67,6 +68,10 @@ class Plan {
   // The same for some rows of the block `tokens`, in ascending order. The others keep the keys that they last wrote.
   std::span<Row> add_block_rows(const Segment& segment, int position, std::span<const Token> tokens,
                                 std::span<const int> indices);
+
+  // Causal rows that branch: row i follows row parents[i], an earlier one, and row 0 is the root.
+  std::span<Row> add_tree(const Segment& segment, int position, std::span<const Token> tokens,
+                          std::span<const int> parents);
 
   // Asks for a row's score, and returns its index among the plan's scores.
   int score(Row& row, const ScoreRequest& request);
