@@ -21,6 +21,14 @@ bool CacheLayout::keeps_everything() const {
   return state_bytes == 0 && std::ranges::all_of(groups, [](const PageGroup& group) { return group.window == 0; });
 }
 
+size_t CacheLayout::bytes(int length) const {
+  size_t total = state_bytes;
+  for (const PageGroup& group : groups) {
+    total += group.page_bytes * (length / kPageSlots + 1 - first_visible_page(group, length - kSlidingSlack));
+  }
+  return total;
+}
+
 SequenceCache::SequenceCache(const CacheLayout& layout, BlockPool& pool)
     : layout_(&layout), pool_(&pool), groups_(layout.groups.size()) {}
 

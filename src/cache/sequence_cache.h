@@ -24,6 +24,9 @@ struct CacheLayout {
 
   // Whether a cache can be cut back to any earlier length.
   bool keeps_everything() const;
+
+  // What a sequence of this length holds between passes.
+  size_t bytes(int length) const;
 };
 
 // Pages indexed by position. Slots below `length` are committed and the others are scratch, so rolling a draft back is

@@ -10,6 +10,9 @@
 
 namespace stretto {
 
+// The rows of features that a request with a draft model holds once its prefill is over.
+inline constexpr int kFeatureRows = 96;
+
 // What a drafter may use of its request.
 struct DrafterContext {
   DecodeContext shared;

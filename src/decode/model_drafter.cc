@@ -8,7 +8,8 @@ namespace stretto {
 namespace {
 
 // While nothing is drafted, features wait until there are this many rows, so an idle drafter costs almost nothing.
-constexpr int kMaxBacklog = 64;
+constexpr int kMaxBacklog = kFeatureRows - kMaxDraftBlock;
+static_assert(kFeatureRows > kMaxTreeNodes);
 
 constexpr float kBlockNoiseWeight = 1;
 constexpr float kStepNoiseWeight = 1;
@@ -28,7 +29,7 @@ class ModelDrafter final : public Drafter {
   void watch(std::span<Row> rows) override {
     if (traits_.style == DraftStyle::kBorrower || backlog() == 0) {
       first_feature_ = committed();
-      const int capacity = std::max(static_cast<int>(rows.size()), kMaxBacklog + kMaxDraftBlock);
+      const int capacity = std::max(static_cast<int>(rows.size()), kFeatureRows);
       if (features_.count() != capacity) {
         features_ = {};
         features_ = HiddenRows(context_.shared.pool, capacity, traits_.feature_width);
@@ -44,9 +45,10 @@ class ModelDrafter final : public Drafter {
     drafts_.clear();
     alternatives_.clear();
     wants_alternatives_ = false;
-    const bool prefilling = committed() + 1 < context_.sequence.size();
+    // In a prefill the features are many, and at the end the prefix cache wants them.
+    const bool eager = committed() + 1 < context_.sequence.size() || context_.sequence.finish_reason();
     due_ = count > 0 || !kept_.empty() ||
-           (traits_.style != DraftStyle::kBorrower && backlog() >= (prefilling ? 1 : kMaxBacklog));
+           (traits_.style != DraftStyle::kBorrower && backlog() >= (eager ? 1 : kMaxBacklog));
   }
 
   void plan(Plan& plan) override {

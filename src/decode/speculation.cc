@@ -13,7 +13,7 @@ bool SpeculativeDecoder::follows_costs() const {
 
 void SpeculativeDecoder::start_round() {
   round_started_ = true;
-  const int count = prefilling() ? 0 : policy_->choose(drafter_->outlook());
+  const int count = prefilling() || sequence_.finish_reason() ? 0 : policy_->choose(drafter_->outlook());
   drafter_->start(count);
   tree_size_ = 0;
   const Settings& settings = sequence_.settings();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "decode/drafter.h"
 
 namespace stretto {
 
@@ -41,18 +42,38 @@ void Scheduler::cancel_all() {
   drop_cancelled();
 }
 
+size_t Scheduler::expected_bytes(const Job& job) const {
+  constexpr int kTokensAhead = 256;
+  const int tokens = job.sequence.size() + std::min(job.sequence.remaining(), kTokensAhead);
+  size_t bytes = context_.target.cache_layout().bytes(tokens);
+  if (job.sequence.settings().speculation.kind > DraftKind::kSelf) {
+    const int feature_rows =
+        2 * std::clamp(job.sequence.size(), kFeatureRows, prefill_rows_);  // Rounded up by the pool.
+    bytes += context_.draft_model->cache_layout().bytes(tokens) +
+             sizeof(float) * feature_rows * context_.draft_model->traits().feature_width;
+  }
+  return bytes;
+}
+
 // A request is admitted only when there are prefill rows to spare. It loses nothing by waiting, and may then find its
 // prefix in the cache.
 void Scheduler::admit() {
+  if (waiting_.empty()) return;
   const auto unread = [](const Running& entry) {
     return entry.decoder && entry.decoder->prefilling()
                ? entry.job->sequence.size() - entry.decoder->caches.target.length()
                : 0;
   };
   int rows = 0;
-  for (const Running& entry : running_) rows += unread(entry);
+  size_t bytes = 0;
+  for (const Running& entry : running_) {
+    rows += unread(entry);
+    bytes += expected_bytes(*entry.job);
+  }
   if (running_.empty()) short_of_memory_ = false;
   while (!waiting_.empty() && !short_of_memory_ && std::ssize(running_) < options_.parallel && rows < prefill_rows_) {
+    bytes += expected_bytes(*waiting_.front());
+    if (bytes > pool_.limit_bytes() && !running_.empty()) break;
     Running& entry = running_.emplace_back(Running{std::move(waiting_.front())});
     waiting_.pop_front();
     try {
@@ -145,6 +166,11 @@ void Scheduler::run(Phase phase) {
     other_rows_ = other_rows;
   }
   for (size_t i = 0; i < planned_.size(); ++i) take(*planned_[i], runner_.scores(i), phase);
+  for (Running* entry : planned_) {
+    if (!entry->decoder || !entry->job->sequence.finish_reason()) continue;
+    if (options_.prefix_cache) catch_drafter_up(*entry);
+    end(*entry, nullptr);
+  }
   running_.remove_if([](const Running& entry) { return !entry.decoder; });
 }
 
@@ -197,9 +223,23 @@ void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase)
     job.on_pass();
   } catch (...) {
     end(entry, std::current_exception());
-    return;
   }
-  if (job.sequence.finish_reason()) end(entry, nullptr);
+}
+
+// A prefix is stored only as far as the drafter has read too, and a finished request's may lag by some pages.
+void Scheduler::catch_drafter_up(Running& entry) {
+  const Caches& caches = entry.decoder->caches;
+  if (!caches.drafter || caches.drafter->length() / kPageSlots == caches.target.length() / kPageSlots) return;
+  try {
+    entry.plan.clear();
+    entry.decoder->plan_drafter(entry.plan);
+    entry.plan.reserve_slots();
+    const Plan* plan = &entry.plan;
+    runner_.run({&plan, 1});
+    entry.decoder->take(runner_.scores(0));
+  } catch (const Error&) {
+    // The reply is complete, and only a shorter prefix gets stored.
+  }
 }
 
 void Scheduler::store_checkpoints(Running& entry) {

@@ -34,6 +34,10 @@ class Scheduler {
   void step();
   void cancel_all();
 
+  // What admission counts for a request: what it will hold some way into its reply. Counting all that it may ever need
+  // would let few run at once.
+  size_t expected_bytes(const Job& job) const;
+
   EngineLoad load() const;
   size_t prefix_cache_bytes() const { return prefix_cache_.bytes(); }
 
@@ -55,6 +59,7 @@ class Scheduler {
   void plan(Running& entry, Phase phase, int prefill_rows);
   bool make_room();
   void take(Running& entry, std::span<const Score> scores, Phase phase);
+  void catch_drafter_up(Running& entry);
   void store_checkpoints(Running& entry);
   void store(const Running& entry, int limit);
   void end(Running& entry, const std::exception_ptr& error);

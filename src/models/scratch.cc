@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/rounding.h"
+
 namespace stretto {
 namespace {
 
 constexpr size_t kMinChunkBytes = size_t{16} << 20;
-
-constexpr size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
 }  // namespace
 
