@@ -13,8 +13,8 @@ constexpr size_t kMinChunkBytes = size_t{16} << 20;
 }  // namespace
 
 Rows Scratch::take(int count, int width, Element element) {
-  const size_t stride = round_up(width, 8);
-  const size_t bytes = round_up(count * stride * element_bytes(element), 256);
+  const size_t stride = round_up<size_t>(width, 8);
+  const size_t bytes = round_up<size_t>(count * stride * element_bytes(element), 256);
   while (top_.chunk < chunks_.size() && top_.offset + bytes > chunks_[top_.chunk].bytes) top_ = {top_.chunk + 1, 0};
   if (top_.chunk == chunks_.size()) {
     const size_t chunk_bytes = std::max(kMinChunkBytes, std::bit_ceil(bytes));
