@@ -205,6 +205,13 @@ void add_command(CLI::App& app, const std::string& name, const std::string& help
   command.callback([settings, &chosen] { chosen = *settings; });
 }
 
+// CLI11 marks each --no- form with the value that it stands for.
+std::string tidy_help(std::string help) {
+  constexpr std::string_view kMark = "{false}";
+  for (size_t at = 0; (at = help.find(kMark, at)) != std::string::npos;) help.replace(at, kMark.size(), kMark.size(), ' ');
+  return help;
+}
+
 // A misspelt word is the likely cause of whatever else went wrong, so it is reported first.
 void reject_unknown_words(CLI::App& app) {
   const std::vector<CLI::App*> chosen = app.get_subcommands();
@@ -246,7 +253,7 @@ Command parse_arguments(int argc, const char* const* argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
-    return PrintCommand{app.help()};
+    return PrintCommand{tidy_help(app.help())};
   } catch (const CLI::CallForVersion& call) {
     return PrintCommand{call.what()};
   } catch (const CLI::ParseError& error) {

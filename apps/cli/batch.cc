@@ -17,6 +17,18 @@ constexpr size_t kLinesAheadPerSlot = 32;
 // How soon a new line or an interruption is noticed.
 constexpr std::chrono::milliseconds kPollInterval{10};
 
+constexpr std::string_view kBlanks = " \t";
+constexpr size_t kQuotedBytes = 40;
+
+// The usual mistake is a JSON array or an indented object, about which a syntax error would say little.
+Json parse_request(std::string_view line) {
+  line.remove_prefix(line.find_first_not_of(kBlanks));
+  if (!line.starts_with('{') || line == "{") {
+    reject("expected a JSON object on one line, not '{}'", line.substr(0, kQuotedBytes));
+  }
+  return parse_json(line, "the request");
+}
+
 struct Job {
   int64_t line_number = 0;
   Json id;
@@ -53,7 +65,7 @@ class Batch {
     while (jobs_.size() < max_jobs_ && !interrupted()) {
       const auto line = input_.read_line(jobs_.empty() ? kPollInterval : std::chrono::milliseconds(0));
       if (!line) return;
-      if (line->find_first_not_of(" \t") != std::string::npos) submit(*line);
+      if (line->find_first_not_of(kBlanks) != std::string::npos) submit(*line);
     }
   }
 
@@ -61,8 +73,7 @@ class Batch {
     Job& job = jobs_.emplace_back();
     job.line_number = input_.line_number();
     try {
-      Json request = parse_json(line, "the request");
-      if (!request.is_object()) reject("a request is a JSON object, not this {}", request.type_name());
+      Json request = parse_request(line);
       for (const auto& [name, value] : defaults_.items()) {
         if (!request.contains(name)) request[name] = value;
       }

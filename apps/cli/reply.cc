@@ -112,10 +112,13 @@ bool denoises(const ModelInfo& model) { return std::ranges::count(model.methods,
 
 Result stream_reply(Engine& engine, Json request, const ViewSettings& view) {
   const bool live = view.live && Output::results().moves_cursor() && denoises(engine.info());
-  if (live) request.emplace("draft_frames", true);
+  if (live && !request.contains("diffusion_show_unmasking")) request.emplace("draft_frames", true);
   Generation generation = engine.submit(dump_json(request));
+  // The engine checks mlx-vlm's name for the width, and leaves it to the front end.
+  const Json& asked_width = request["diffusion_unmasking_width"];
+  const int max_width = view.max_width == 0 && asked_width.is_number() ? asked_width.get<int>() : view.max_width;
   const InterruptScope interruptible;
-  ReplyPrinter printer(live, view.max_width);
+  ReplyPrinter printer(live, max_width);
   try {
     follow(generation, [&](const Event* event) {
       if (event != nullptr) printer.print(*event);

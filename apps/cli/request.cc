@@ -7,6 +7,7 @@
 #include "cli/input.h"
 #include "cli/text_layout.h"
 #include "image/data_url.h"
+#include "image/image.h"
 
 namespace stretto::cli {
 namespace {
@@ -48,9 +49,15 @@ Json make_text(std::string_view text, std::string_view what) {
 
 Json make_image_part(std::string_view path) {
   const std::string file = Input(path).read_bytes();
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(file));
+  try {
+    decode_image(bytes);  // The engine would refuse it only after loading, and without the file's name.
+  } catch (const Error& error) {
+    throw_error(error.kind(), strformat("{}: {}", path, error.what()));
+  }
   Json part;
   part["type"] = "image_url";
-  part["image_url"]["url"] = make_data_url(std::as_bytes(std::span(file)));
+  part["image_url"]["url"] = make_data_url(bytes);
   return part;
 }
 

@@ -42,6 +42,12 @@ def test_bad_lines_are_reported_and_the_others_run(command, run):
     assert done.stderr == f"stretto: 5 of 6 requests failed; the first was {bad[0]['error']}\n"
 
 
+@pytest.mark.parametrize("document", [request("a"), [request("a")]])
+def test_indented_json_is_named_as_the_cause(command, run, document):
+    done = run(command("batch", "-"), json.dumps(document, indent=2).encode(), status=1)
+    assert "line 1: expected a JSON object on one line" in done.stderr
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_files_as_editors_save_them(command, run, tmp_path, encoding, line_end):

@@ -109,6 +109,7 @@ def test_reasoning_goes_to_standard_error_and_tool_calls_follow_the_text(command
         ([], 2, "the prompt is empty"),
         (["--prompt-file", "no\nsuch\x1b[2J"], 1, "cannot read no such␛[2J: No such file"),
         (["--prompt-file", "."], 1, "Is a directory"),
+        (["-p", "Hi", "--image", __file__], 2, "test_commands.py: the image is neither"),
         (["-p", "Hi", "--image", "missing.png"], 1, "cannot read missing.png"),
     ],
 )

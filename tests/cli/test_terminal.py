@@ -21,9 +21,10 @@ def prompts(terminal, count):
     terminal.wait_for(lambda: not terminal.echoes)  # The editor takes over the keys just after it has prompted.
 
 
+@pytest.mark.parametrize("width", ["--diffusion-unmasking-width=30", '--gen-kwargs={"diffusion_unmasking_width": 30}'])
 @pytest.mark.parametrize("model", DIFFUSION)
-def test_the_live_view_leaves_the_final_text(command, generate, model):
-    flags = ("-p", STORY, "--seed", 1, "--diffusion-unmasking-width", 30, *DIFFUSION[model])
+def test_the_live_view_leaves_the_final_text(command, generate, model, width):
+    flags = ("-p", STORY, "--seed", 1, width, *DIFFUSION[model])
     with Terminal(command("generate", *flags, model=model), rows=6, stderr=PIPE) as terminal:
         assert terminal.wait() == 0
         assert unspaced(terminal.text) == unspaced(generate(*flags, model=model)["text"])
