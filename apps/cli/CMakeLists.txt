@@ -6,10 +6,6 @@ stretto_layer(terminal
 target_include_directories(stretto_terminal PUBLIC ${PROJECT_SOURCE_DIR}/apps)
 target_include_directories(stretto_terminal SYSTEM PRIVATE ${STRETTO_UTF8PROC_INCLUDE})
 
-if(NOT TARGET stretto_engine)
-  return()
-endif()
-
 find_package(CLI11 REQUIRED)
 find_library(STRETTO_EDIT_LIBRARY edit REQUIRED)
 find_path(STRETTO_EDIT_INCLUDE histedit.h REQUIRED)

@@ -208,7 +208,8 @@ void add_command(CLI::App& app, const std::string& name, const std::string& help
 // CLI11 marks each --no- form with the value that it stands for.
 std::string tidy_help(std::string help) {
   constexpr std::string_view kMark = "{false}";
-  for (size_t at = 0; (at = help.find(kMark, at)) != std::string::npos;) help.replace(at, kMark.size(), kMark.size(), ' ');
+  for (size_t at = 0; (at = help.find(kMark, at)) != std::string::npos;)
+    help.replace(at, kMark.size(), kMark.size(), ' ');
   return help;
 }
 
