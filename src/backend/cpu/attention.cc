@@ -1,6 +1,7 @@
 #include "backend/cpu/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/error.h"
@@ -9,6 +10,8 @@ namespace stretto::cpu {
 namespace {
 
 constexpr int kTileQueries = 8 * kMaxTileRows;
+
+constexpr int kCostPerNumber = 16;  // Of storing a key, each of whose numbers goes to another cache line.
 
 // With fewer tasks than this for each thread, the chunks of a tile become tasks of their own.
 constexpr int kMinTasksPerThread = 4;
@@ -25,6 +28,22 @@ void normalize_and_rotate(const Kernels& kernels, const Attention& op, const flo
 }
 
 }  // namespace
+
+void move_keys(Machine& machine, const MoveKeys& op) {
+  for (const SlotMove& move : op.moves) {
+    STRETTO_CHECK(move.to >= 0 && move.to <= move.from && move.from < std::ssize(op.pages) * kPageSlots);
+  }
+  const HeadLayout layout{op.shape.head_size};
+  const int heads = op.layers * op.shape.kv_heads;
+  machine.pool.run(heads, std::ssize(op.moves) * heads * layout.head_size * kCostPerNumber, [&](int head, int) {
+    const auto head_of = [&](int slot) {
+      return reinterpret_cast<float*>(op.pages[slot / kPageSlots] + head * layout.bytes());
+    };
+    for (const auto& [from, to] : op.moves) {
+      machine.kernels.move_key_value(layout, from % kPageSlots, head_of(from), to % kPageSlots, head_of(to));
+    }
+  });
+}
 
 // One tile and one KV head. Whether its chunks are computed here or by other tasks, they are folded alike.
 class AttentionWork::TileRun {
@@ -119,16 +138,13 @@ void AttentionWork::plan(const AttentionShape& shape, std::span<const KeySegment
     pages_.insert(pages_.end(), segment.pages.begin(), segment.pages.end());
     const int end_row = row + segment.rows;
     STRETTO_CHECK(end_row <= std::ssize(rows));
-    // A tile reads from its lowest key to its highest, so it must not span a gap between two rows' ranges.
-    for (int first_row = row; row < end_row; ++row) {
+    add_tiles(row, end_row, first_page);
+    for (; row < end_row; ++row) {
       const KeyRow& keys = rows[row];
-      STRETTO_CHECK(std::max(keys.slot + 1, keys.hi) <= std::ssize(segment.pages) * kPageSlots);
+      const int end_slot = keys.hi - std::popcount(keys.path) + static_cast<int>(std::bit_width(keys.path));
+      STRETTO_CHECK(std::max(keys.slot + 1, end_slot) <= std::ssize(segment.pages) * kPageSlots);
       written_pages_.push_back(keys.slot < 0 ? nullptr : segment.pages[keys.slot / kPageSlots]);
       visible_keys_ += keys.hi - keys.lo;
-      if (row + 1 == end_row || std::max(keys.lo, rows[row + 1].lo) >= std::min(keys.hi, rows[row + 1].hi)) {
-        add_tiles(first_row, row + 1, first_page);
-        first_row = row + 1;
-      }
     }
   }
   STRETTO_CHECK(row == std::ssize(rows));
@@ -152,7 +168,6 @@ void AttentionWork::add_tiles(int first_row, int end_row, int first_page) {
 }
 
 void AttentionWork::store_keys(Machine& machine, const Attention& op) const {
-  constexpr int kCostPerNumber = 16;  // Each of a key's numbers goes to another cache line.
   const Kernels& kernels = machine.kernels;
   const int rows = static_cast<int>(rows_.size());
   const int size = shape_.head_size;
@@ -169,7 +184,7 @@ void AttentionWork::store_keys(Machine& machine, const Attention& op) const {
       const float* value = row_of(op.v, row) + head * size;
       if (op.normalize_v) kernels.norm(value, size, nullptr, op.epsilon, nullptr, 1, normalized);
       kernels.store_key_value(key, op.normalize_v ? normalized : value, layout, rows_[row].slot % kPageSlots,
-                              written_pages_[row] + op.layer_offset + head * layout.bytes());
+                              reinterpret_cast<float*>(written_pages_[row] + op.layer_offset + head * layout.bytes()));
     }
   });
 }

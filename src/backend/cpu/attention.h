@@ -8,6 +8,8 @@
 
 namespace stretto::cpu {
 
+void move_keys(Machine& machine, const MoveKeys& op);
+
 // The CPU's AttentionPlan. It can be filled again for another pass, and keeps its memory.
 class AttentionWork {
  public:

@@ -82,8 +82,7 @@ struct HeadLayout {
   int head_size = 0;
 
   constexpr int padded_size() const { return round_up(head_size, kMaxPanel); }
-  constexpr size_t values_offset() const { return sizeof(float) * kPageSlots * head_size; }
-  constexpr size_t bytes() const { return values_offset() + sizeof(float) * kPageSlots * padded_size(); }
+  constexpr size_t bytes() const { return sizeof(float) * kPageSlots * (head_size + padded_size()); }
 };
 
 }  // namespace stretto::cpu

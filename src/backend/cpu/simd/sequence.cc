@@ -1,7 +1,8 @@
 // Kernels that mix the rows of a sequence: attention and the delta net.
 #include <algorithm>
+#include <bit>
 #include <cmath>
-#include <cstring>
+#include <utility>
 
 // clang-format off
 #include "backend/cpu/simd/targets.h"
@@ -57,13 +58,25 @@ struct PanelProduct {
   }
 };
 
-void store_key_value(const float* key, const float* value, HeadLayout layout, int slot, std::byte* head) {
-  float* keys = reinterpret_cast<float*>(head) + slot / kPanel * kPanel * layout.head_size + slot % kPanel;
-  for (int i = 0; i < layout.head_size; ++i) keys[i * kPanel] = key[i];
-  float* values = reinterpret_cast<float*>(head + layout.values_offset()) + slot * kPanel;
+// Where a slot's numbers lie among a head's floats.
+int key_index(HeadLayout layout, int slot, int i) {
+  return (slot / kPanel * layout.head_size + i) * kPanel + slot % kPanel;
+}
+int value_index(HeadLayout layout, int slot, int i) {
+  return layout.head_size * kPageSlots + (i / kPanel * kPageSlots + slot) * kPanel + i % kPanel;
+}
+
+void store_key_value(const float* key, const float* value, HeadLayout layout, int slot, float* head) {
+  for (int i = 0; i < layout.head_size; ++i) head[key_index(layout, slot, i)] = key[i];
   for (int i = 0; i < layout.padded_size(); i += kLanes) {
-    store(load(value + i, std::clamp(layout.head_size - i, 0, kLanes)),
-          values + i / kPanel * kPanel * kPageSlots + i % kPanel);
+    store(load(value + i, std::clamp(layout.head_size - i, 0, kLanes)), head + value_index(layout, slot, i));
+  }
+}
+
+void move_key_value(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) {
+  for (int i = 0; i < layout.head_size; ++i) to[key_index(layout, to_slot, i)] = from[key_index(layout, from_slot, i)];
+  for (int i = 0; i < layout.padded_size(); i += kLanes) {
+    store(load(from + value_index(layout, from_slot, i)), to + value_index(layout, to_slot, i));
   }
 }
 
@@ -91,71 +104,155 @@ void weigh_keys(float* scores, int first, int end, int lo, int hi, PartialAttent
   partial.weight_sum = hn::ReduceSum(kF32, sum);
 }
 
-// Keys are numbered from the chunk's first here.
-void attend_tile(const AttentionChunk& chunk, const RowTiles& tiles, int tile) {
-  const int first_query = tiles.first_row(tile);
-  const int height = tiles.height(tile);
-  int lows[kTileRows];
-  int highs[kTileRows];
-  int lo = kChunkKeys;
+// What one query sees of a chunk, with keys and slots numbered from the chunk's first.
+struct View {
+  int lo = 0;
   int hi = 0;
-  for (int r = 0; r < height; ++r) {
-    lows[r] = std::clamp(chunk.visible[first_query + r].lo - chunk.first_key, 0, kChunkKeys);
-    highs[r] = std::clamp(chunk.visible[first_query + r].hi - chunk.first_key, 0, kChunkKeys);
-    if (lows[r] == highs[r]) continue;
-    lo = std::min(lo, lows[r]);
-    hi = std::max(hi, highs[r]);
+  int base = 0;  // Keys below it are in their own slots.
+  uint64_t path = 0;
+
+  static View of(const KeyRow& keys, int first_key) {
+    return {std::clamp(keys.lo - first_key, 0, kChunkKeys), std::clamp(keys.hi - first_key, 0, kChunkKeys),
+            keys.hi - std::popcount(keys.path) - first_key, keys.path};
   }
-  if (lo >= hi) return;
 
-  const HeadLayout layout = chunk.layout;
-  const auto keys_at = [&](int key) {
-    return reinterpret_cast<const float*>(chunk.pages[(chunk.first_key + key) / kPageSlots] + chunk.head_offset);
-  };
-  const auto values_at = [&](int key) { return keys_at(key) + layout.values_offset() / sizeof(float); };
-  const auto key_panel = [&](int key) { return keys_at(key) + key % kPageSlots * layout.head_size; };
-
-  // The first tile fetches just ahead of itself. The others find this chunk in cache, and share fetching the next.
-  const auto in_next_chunk = [&](int key) {
-    const KeyRow& keys = chunk.visible[first_query];
-    const int next = chunk.first_key + key + kChunkKeys;
-    return next >= keys.lo && next < keys.hi ? key + kChunkKeys : key;
-  };
-  const auto share_of_next_chunk = [&](int key) {
-    return key / kPageSlots % (tiles.count - 1) == tile - 1 ? in_next_chunk(key) : key;
-  };
-
-  HWY_ALIGN float scores[kTileRows][kQueryStride];
-  const int first = lo / kPanel * kPanel;
-  for (int key = first; key < hi; key += kPanel) {
-    const float* ahead = tile > 0            ? key_panel(share_of_next_chunk(key))
-                         : key + kPanel < hi ? key_panel(key + kPanel)
-                                             : values_at(lo);
-    run_tile<PanelProduct>(height, PanelProduct{chunk.queries + first_query * kQueryStride, key_panel(key),
-                                                layout.head_size, scores[0] + key, kQueryStride, false, ahead});
+  // Calls visit(key, slot) for the keys on the path. Both ascend, and a slot is never below its key.
+  template <class Visit>
+  void along_path(const Visit& visit) const {
+    int key = base;
+    for (uint64_t rest = path; rest != 0 && key < hi; rest &= rest - 1, ++key) {
+      if (key >= lo) visit(key, base + std::countr_zero(rest));
+    }
   }
-  for (int r = 0; r < height; ++r) weigh_keys(scores[r], first, hi, lows[r], highs[r], chunk.partial(first_query + r));
+};
+
+// A register tile of queries against a chunk. Both products run over slots, for all the queries at once. A tree node
+// takes its scores to its keys' places for the softmax and its weights back; as its slots are in the order of its keys,
+// and the slots between them get weight 0, its sums are those of a chain.
+class AttentionTile {
+ public:
+  AttentionTile(const AttentionChunk& chunk, const RowTiles& tiles, int tile)
+      : chunk_(chunk),
+        tile_(tile),
+        tiles_(tiles.count),
+        first_query_(tiles.first_row(tile)),
+        height_(tiles.height(tile)) {
+    for (int r = 0; r < height_; ++r) {
+      const View& view = views_[r] = View::of(chunk.visible[first_query_ + r], chunk.first_key);
+      if (view.lo == view.hi) continue;
+      first_key_ = std::min(first_key_, view.lo);
+      see(view.lo, std::min(view.hi, view.base));
+      view.along_path([&](int, int slot) { see(slot, slot + 1); });
+    }
+  }
+
+  void run() {
+    if (end_slot_ == 0) return;
+    score_slots();
+    for (int r = 0; r < height_; ++r) weigh_slots(r);
+    sum_values();
+  }
+
+ private:
+  static constexpr int kPathSlots = 64;
+  static constexpr int kPages = (kChunkKeys + kPathSlots) / kPageSlots;
+  static_assert(kPageSlots == 32 && kPages * kPageSlots <= kQueryStride);
+
+  static uint32_t low_bits(int count) { return static_cast<uint32_t>((uint64_t{1} << std::clamp(count, 0, 32)) - 1); }
+
+  void see(int first, int end) {
+    if (first >= end) return;
+    end_slot_ = std::max(end_slot_, end);
+    for (int page = first / kPageSlots; page * kPageSlots < end; ++page) {
+      seen_[page] |= low_bits(end - page * kPageSlots) & ~low_bits(first - page * kPageSlots);
+    }
+  }
+
+  // The first page after `page` that a query sees, or kPages.
+  int next_page(int page) const {
+    for (++page; page < kPages && seen_[page] == 0;) ++page;
+    return page;
+  }
+
+  const float* keys_of(int page) const {
+    return reinterpret_cast<const float*>(chunk_.pages[chunk_.first_key / kPageSlots + page] + chunk_.head_offset);
+  }
+  const float* values_of(int page) const { return keys_of(page) + value_index(chunk_.layout, 0, 0); }
+
+  // The page a chunk later if it is sure to be read, or else the same one.
+  int in_next_chunk(int page) const {
+    const KeyRow& keys = chunk_.visible[first_query_];
+    const int key = chunk_.first_key + page * kPageSlots + kChunkKeys;
+    return key >= keys.lo && key < keys.hi - std::popcount(keys.path) ? page + kChunkKeys / kPageSlots : page;
+  }
+
+  // The first tile prefetches just ahead of itself. The others find this chunk in cache, and share fetching the next.
+  int share_of_next_chunk(int page) const { return page % (tiles_ - 1) == tile_ - 1 ? in_next_chunk(page) : page; }
+
+  void score_slots() {
+    const int size = chunk_.layout.head_size;
+    for (int page = next_page(-1), next = 0; page < kPages; page = next) {
+      next = next_page(page);
+      const float* ahead = tile_ > 0       ? keys_of(share_of_next_chunk(page))
+                           : next < kPages ? keys_of(next)
+                                           : values_of(next_page(-1));
+      for (int slot = 0; slot < kPageSlots; slot += kPanel) {
+        if ((seen_[page] >> slot & low_bits(kPanel)) == 0) continue;
+        run_tile<PanelProduct>(
+            height_, PanelProduct{chunk_.queries + first_query_ * kQueryStride, keys_of(page) + slot * size, size,
+                                  scores_[0] + page * kPageSlots + slot, kQueryStride, false, ahead + slot * size});
+      }
+    }
+  }
+
+  void weigh_slots(int r) {
+    const View& view = views_[r];
+    float* scores = scores_[r];
+    view.along_path([&](int key, int slot) { scores[key] = scores[slot]; });
+    weigh_keys(scores, first_key_ / kLanes * kLanes, end_slot_, view.lo, view.hi, chunk_.partial(first_query_ + r));
+    float weights[kPathSlots];
+    view.along_path([&](int key, int) { weights[key - view.base] = std::exchange(scores[key], 0.0F); });
+    view.along_path([&](int key, int slot) { scores[slot] = weights[key - view.base]; });
+  }
 
   // Only slots that some query sees are read, since the others may hold NaN.
-  float* sums = chunk.partial(first_query).sums();
-  const size_t sums_stride = AttentionChunk::partial_bytes(layout) / sizeof(float);
-  for (int key = lo; key < hi;) {
-    const int end = std::min(hi, (key / kPageSlots + 1) * kPageSlots);
-    const float* values = values_at(key) + key % kPageSlots * kPanel;
-    const float* ahead = tile > 0   ? values_at(share_of_next_chunk(key))
-                         : end < hi ? values_at(end)
-                                    : keys_at(in_next_chunk(lo));
-    for (int i = 0; i < layout.head_size; i += kPanel) {
-      run_tile<PanelProduct>(height, PanelProduct{scores[0] + key, values + i * kPageSlots, end - key, sums + i,
-                                                  sums_stride, key > lo, ahead + i * kPageSlots});
+  void sum_values() {
+    float* sums = chunk_.partial(first_query_).sums();
+    const size_t sums_stride = AttentionChunk::partial_bytes(chunk_.layout) / sizeof(float);
+    bool resumed = false;
+    for (int page = next_page(-1), next = 0; page < kPages; page = next) {
+      next = next_page(page);
+      const float* ahead = tile_ > 0       ? values_of(share_of_next_chunk(page))
+                           : next < kPages ? values_of(next)
+                                           : keys_of(in_next_chunk(next_page(-1)));
+      for (uint32_t rest = seen_[page]; rest != 0; resumed = true) {
+        const int slot = std::countr_zero(rest);
+        const int count = std::countr_one(rest >> slot);
+        rest &= ~low_bits(slot + count);
+        for (int i = 0; i < chunk_.layout.head_size; i += kPanel) {
+          run_tile<PanelProduct>(height_, PanelProduct{scores_[0] + page * kPageSlots + slot,
+                                                       keys_of(page) + value_index(chunk_.layout, slot, i), count,
+                                                       sums + i, sums_stride, resumed, ahead + i * kPageSlots});
+        }
+      }
     }
-    key = end;
   }
-}
+
+  HWY_ALIGN float scores_[kTileRows][kQueryStride];
+  const AttentionChunk& chunk_;
+  int tile_;
+  int tiles_;
+  int first_query_;
+  int height_;
+  View views_[kTileRows];
+  uint32_t seen_[kPages] = {};  // A bit for each slot.
+  int first_key_ = kChunkKeys;
+  int end_slot_ = 0;
+};
 
 void attend(const AttentionChunk& chunk) {
   const RowTiles tiles{chunk.count};
-  for (int tile = 0; tile < tiles.count; ++tile) attend_tile(chunk, tiles, tile);
+  for (int tile = 0; tile < tiles.count; ++tile) AttentionTile(chunk, tiles, tile).run();
 }
 
 void convolve(const float* const* inputs, const float* weights, int taps, int size, float* out) {
@@ -199,6 +296,7 @@ HWY_FLATTEN void delta_step(const DeltaStep& arguments) {
 
 void install_sequence(Kernels& kernels) {
   kernels.store_key_value = store_key_value;
+  kernels.move_key_value = move_key_value;
   kernels.attend = attend;
   kernels.convolve = convolve;
   kernels.delta_step = delta_step;
