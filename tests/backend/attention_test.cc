@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -131,6 +132,29 @@ class AttentionTest : public BackendTest {
     op.plan = backend().plan_attention(shape, segments, rows);
     backend().attention(op);
     return read(op.out);
+  }
+
+  // Rewrites the rows from `base` on as a random tree: row base + i is a node in slot base + i.
+  void grow_tree(Sequence& sequence, int base, int window) {
+    for (int node = 0; base + node < std::ssize(sequence.rows); ++node) {
+      const int parent = node % 3 == 1 ? node - 1 : uniform_int(node + 1) - 1;
+      const uint64_t path = (parent < 0 ? 0 : sequence.rows[base + parent].path) | uint64_t{1} << node;
+      const int hi = base + std::popcount(path);
+      sequence.rows[base + node] = {base + node, std::max(0, hi - window), hi, path};
+    }
+  }
+
+  // Runs a node's path as a chain, which overwrites the slots from `base` on, and returns the node's result.
+  Floats run_as_chain(Sequence chain, int base, int row) {
+    const KeyRow node = chain.rows[row];
+    std::vector<Piece> pieces;
+    for (uint64_t rest = node.path; rest != 0; rest &= rest - 1) {
+      const int source = base + std::countr_zero(rest);
+      chain.rows[source].slot = chain.rows[source].hi - 1;
+      chain.rows[source].path = 0;
+      pieces.push_back({&chain, source, 1});
+    }
+    return run(pieces).slice(node.hi - base - 1, 1);
   }
 
   void store(const Sequence& sequence, int count) { run({{&sequence, 0, count}}, Use::kStore); }
@@ -309,6 +333,62 @@ TEST_P(AttentionTest, BatchingChangesNoBit) {
       EXPECT_TRUE(same_bits(batched.slice(first, piece.count), run({piece}))) << "head size " << layer.shape.head_size;
       first += piece.count;
     }
+  }
+}
+
+// Bases at the start, within a step, just before a chunk ends, and after many chunks; a window shorter than a path.
+TEST_P(AttentionTest, TreeNodesHaveTheBitsOfChains) {
+  struct Tree {
+    int base, nodes, window;
+  };
+  for (const Layer& layer : kLayers) {
+    const int far = layer.shape.head_size <= 128 ? 1278 : 510;
+    for (const auto [base, nodes, window] :
+         {Tree{0, 9, 99}, {150, 64, 999}, {126, 20, 2}, {far, 23, 9999}, {260, 9, 70}}) {
+      Sequence sequence = make_sequence(layer, causal_rows(base + nodes, window));
+      grow_tree(sequence, base, window);
+      const int first = std::max(base - 1, 0);
+      if (first > 0) store(sequence, first);
+      const Floats tree = run({{&sequence, first, base + nodes - first}});
+      for (int row = base + nodes - 1; row >= base; row -= 1 + nodes / 24) {
+        ASSERT_TRUE(same_bits(tree.slice(row - first, 1), run_as_chain(sequence, base, row)))
+            << "head size " << layer.shape.head_size << ", base " << base << ", row " << row;
+      }
+    }
+  }
+}
+
+// So many trees that no tile is split, each with some rows that leave out the path because they need none.
+TEST_P(AttentionTest, BatchOfTreesChangesNoBit) {
+  constexpr int kBase = 700;
+  constexpr int kNodes = 12;
+  Sequence sequence = make_sequence(kLayers[1], causal_rows(kBase + kNodes + 1, 999));
+  grow_tree(sequence, kBase, 999);
+  sequence.rows[kBase + 1].path = 0;
+  sequence.rows.back() = {-1, 3, 40};
+  const Piece tree{&sequence, kBase, kNodes + 1};
+  store(sequence, kBase + kNodes);
+  const Floats batch = run(std::vector(60, tree), Use::kAttend);
+  for (int row = 0; row < tree.count; ++row) {
+    EXPECT_TRUE(same_bits(batch.slice(59 * tree.count + row, 1), run({{&sequence, kBase + row, 1}}, Use::kAttend)))
+        << row;
+  }
+}
+
+TEST_P(AttentionTest, MovedKeysServeFromTheirNewSlots) {
+  for (const Layer& layer : kLayers) {
+    Sequence sequence = make_sequence(layer, causal_rows(100, 100));
+    store(sequence, 100);
+    // Slot 33 is read before it is overwritten, and slot 64 after.
+    const std::vector<SlotMove> moves = {{30, 30}, {33, 31}, {40, 32}, {70, 33}, {93, 64}, {64, 34}};
+    uint64_t path = 0;
+    for (const int slot : {30, 33, 40, 70, 93}) path |= uint64_t{1} << (slot - 30);
+    sequence.rows[99] = {-1, 0, 35, path};
+    const Floats gathered = run({{&sequence, 99, 1}}, Use::kAttend);
+    backend().move_keys({layer.shape, 2, sequence.pages, moves});
+    backend().finish();
+    sequence.rows[99].path = 0;
+    EXPECT_TRUE(same_bits(run({{&sequence, 99, 1}}, Use::kAttend), gathered)) << "head size " << layer.shape.head_size;
   }
 }
 

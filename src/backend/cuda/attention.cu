@@ -16,20 +16,20 @@ __global__ void __launch_bounds__(kFoldThreads) fold_kernel(AttentionWork work) 
   const int kv_head = column / work.padded_size;
   const int position = column % work.padded_size;
   const int dimension = position / 32 * 32 + position % 16 * 2 + position / 16 % 2 * 4;
-  if (split.chunks == 0 || kv_head >= work.kv_heads || dimension >= work.head_size) return;
+  if (split.partials == 0 || kv_head >= work.kv_heads || dimension >= work.head_size) return;
   const float* partial = work.partial(split.first_partial, kv_head);
-  const int64_t stride = work.partial(split.first_partial + split.stride, kv_head) - partial;
+  const int64_t stride = work.kv_heads * partial_floats(work.padded_size);
   auto* result = reinterpret_cast<uint2*>(work.result(split.query, kv_head) + dimension);
 
   await_inputs();
   SoftmaxState folded;
   float4 sums = {};
-  for (int first = 0; first < split.chunks; first += kChunksInFlight) {
+  for (int first = 0; first < split.partials; first += kChunksInFlight) {
     SoftmaxState chunks[kChunksInFlight];
     float4 chunk_sums[kChunksInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kChunksInFlight; ++i, partial += stride) {
-      if (first + i >= split.chunks) continue;
+      if (first + i >= split.partials) continue;
       chunks[i] = *reinterpret_cast<const SoftmaxState*>(partial + work.padded_size);
       chunk_sums[i] = *reinterpret_cast<const float4*>(partial + position);
     }

@@ -16,4 +16,6 @@ const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, s
 
 void attention(Queue& queue, const Attention& op);
 
+void move_keys(Queue& queue, const MoveKeys& op);
+
 }  // namespace stretto::cuda

@@ -1,6 +1,7 @@
 #include "backend/cuda/attention_plan.h"
 
 #include <functional>
+#include <limits>
 #include <new>
 #include <vector>
 
@@ -19,6 +20,10 @@ constexpr int kFoldSteps = 3;
 // A multiprocessor runs two blocks. Items fall a little short of half its work, since they end with a whole chunk.
 constexpr double kItemShare = 0.475;
 
+// A tile's `path_base` until its segment has had a row with a path.
+constexpr int kNoTree = -1;
+constexpr int kMaxPathSlots = std::numeric_limits<decltype(KeyRow::path)>::digits;
+
 int choose_tiling(const AttentionShape& shape, bool hopper) {
   const auto* tiling = std::ranges::find_if(kAttentionTilings, [&](const AttentionTiling& candidate) {
     return candidate.size >= shape.head_size && (hopper || !candidate.wgmma);
@@ -29,21 +34,50 @@ int choose_tiling(const AttentionShape& shape, bool hopper) {
 
 size_t slot_bytes(const AttentionTiling& tiling) { return tiling.size * sizeof(uint16_t); }
 
+int count_chunks(int lo, int hi) {
+  int chunks = 0;
+  for (int key = lo; key < hi; key = chunk_end(key)) ++chunks;
+  return chunks;
+}
+
+// Whether one row's keys lie where the other's do, as far as both go.
+bool same_slots(uint64_t path, uint64_t other) {
+  const auto [shorter, longer] = std::minmax(path, other);
+  return shorter == longer || (shorter != 0 && (longer & (2 * std::bit_floor(shorter) - 1)) == shorter);
+}
+
+// Its rows' ranges leave no gap, since a slot that nobody sees may hold NaN.
+bool can_join(const AttentionItem& item, int query, int lo, int hi) {
+  return item.first_query + item.queries == query && lo <= item.hi && item.lo <= hi;
+}
+
+void join(AttentionItem& item, int queries, int lo, int hi) {
+  item.queries += queries;
+  item.lo = std::min(item.lo, lo);
+  item.hi = std::max(item.hi, hi);
+}
+
 class Planner {
  public:
-  Planner(const AttentionShape& shape, bool hopper)
-      : plan_{.shape = shape, .tiling = choose_tiling(shape, hopper)}, tiling_(kAttentionTilings[plan_.tiling]) {}
+  Planner(const AttentionShape& shape, bool hopper, std::span<const KeyRow> rows)
+      : plan_{.shape = shape, .tiling = choose_tiling(shape, hopper)},
+        tiling_(kAttentionTilings[plan_.tiling]),
+        rows_(rows),
+        group_(shape.heads / shape.kv_heads) {}
 
-  void add_segment(std::span<std::byte* const> pages, std::span<const KeyRow> rows) {
+  void add_segment(const KeySegment& segment) {
+    STRETTO_CHECK(plan_.row_count + segment.rows <= std::ssize(rows_));
     const size_t first_tile = tiles_.size();
-    for (const KeyRow& row : rows) {
-      STRETTO_CHECK(row.slot < std::ssize(pages) * kPageSlots);
-      std::byte* page = row.slot < 0 ? nullptr : pages[row.slot / kPageSlots];
+    int tree_base = kNoTree;
+    for (const KeyRow& row : rows_.subspan(plan_.row_count, segment.rows)) {
+      STRETTO_CHECK(row.slot < std::ssize(segment.pages) * kPageSlots);
+      std::byte* page = row.slot < 0 ? nullptr : segment.pages[row.slot / kPageSlots];
       slots_.push_back(page == nullptr ? nullptr : page + row.slot % kPageSlots * slot_bytes(tiling_));
-      if (row.lo < row.hi) add_queries(row, first_tile);
+      if (row.path != 0) tree_base = row.hi - std::popcount(row.path);
+      if (row.lo < row.hi) add_queries(row, tree_base, first_tile);
       ++plan_.row_count;
     }
-    add_pages(pages, std::span(tiles_).subspan(first_tile));
+    add_pages(segment.pages, std::span(tiles_).subspan(first_tile));
   }
 
   // A tile is split when one block would take much longer over it than the GPU needs for everything. The fuller the
@@ -54,16 +88,20 @@ class Planner {
     fair_steps *= static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / multiprocessors;
     for (const AttentionItem& tile : tiles_) {
       const double slack = 1.25 + static_cast<double>(tile.queries) / tiling_.tile_queries;
-      if (steps(tile) <= slack * fair_steps + kFoldSteps || !split(tile, kItemShare * fair_steps))
+      const bool split = steps(tile) > slack * fair_steps + kFoldSteps && can_split(tile);
+      if (split || tile.path_base != kNoTree) {
+        add_in_parts(tile, split, kItemShare * fair_steps);
+      } else {
         items_.push_back(tile);
+      }
     }
     std::ranges::stable_sort(items_, std::greater(), [&](const AttentionItem& item) { return steps(item); });
   }
 
-  AttentionPlan stage(Queue& queue, std::span<const KeyRow> rows) {
+  AttentionPlan stage(Queue& queue) {
     plan_.item_count = pad(items_);
     plan_.split_count = pad(splits_);
-    plan_.rows = queue.stage(rows);
+    plan_.rows = queue.stage(rows_);
     plan_.slots = queue.stage<std::byte*>(slots_);
     plan_.pages = queue.stage<const std::byte*>(pages_);
     plan_.items = queue.stage<AttentionItem>(items_);
@@ -82,21 +120,15 @@ class Planner {
     return ceil_div(item.hi, tiling_.step_keys) - item.lo / tiling_.step_keys;
   }
 
-  // A row joins a tile only if that leaves no gap in the tile's keys, since a slot that nobody sees may hold NaN.
-  void add_queries(const KeyRow& row, size_t first_tile) {
-    const int group = plan_.shape.heads / plan_.shape.kv_heads;
-    const int end = (plan_.row_count + 1) * group;
-    for (int query = end - group; query < end;) {
-      const auto takes = [&](const AttentionItem& tile) {
-        return tile.queries < tiling_.tile_queries && tile.first_query + tile.queries == query && row.lo <= tile.hi &&
-               tile.lo <= row.hi;
-      };
-      if (tiles_.size() == first_tile || !takes(tiles_.back())) tiles_.push_back({query, 0, row.lo, row.hi});
-      AttentionItem& tile = tiles_.back();
-      const int taken = std::min(end - query, tiling_.tile_queries - tile.queries);
-      tile.queries += taken;
-      tile.lo = std::min(tile.lo, row.lo);
-      tile.hi = std::max(tile.hi, row.hi);
+  void add_queries(const KeyRow& row, int tree_base, size_t first_tile) {
+    const int end = (plan_.row_count + 1) * group_;
+    for (int query = end - group_; query < end;) {
+      if (tiles_.size() == first_tile || tiles_.back().queries == tiling_.tile_queries ||
+          tiles_.back().path_base != tree_base || !can_join(tiles_.back(), query, row.lo, row.hi)) {
+        tiles_.push_back({.first_query = query, .lo = row.lo, .hi = row.hi, .path_base = tree_base});
+      }
+      const int taken = std::min(end - query, tiling_.tile_queries - tiles_.back().queries);
+      join(tiles_.back(), taken, row.lo, row.hi);
       query += taken;
     }
   }
@@ -105,37 +137,71 @@ class Planner {
   void add_pages(std::span<std::byte* const> pages, std::span<AttentionItem> tiles) {
     if (tiles.empty()) return;
     const int lo = std::ranges::min(tiles, {}, &AttentionItem::lo).lo;
-    const int hi = std::ranges::max(tiles, {}, &AttentionItem::hi).hi;
+    const int tree_end = tiles.back().path_base == kNoTree ? 0 : tiles.back().path_base + kMaxPathSlots;
+    const int hi = std::max(std::ranges::max(tiles, {}, &AttentionItem::hi).hi, tree_end);
     const int first = lo / tiling_.step_keys * tiling_.step_keys / kPageSlots;
     const int end = round_up(hi, tiling_.step_keys) / kPageSlots;
     for (AttentionItem& tile : tiles) tile.page_base = static_cast<int>(pages_.size()) - first;
     for (int page = first; page < end; ++page) pages_.push_back(page < std::ssize(pages) ? pages[page] : nullptr);
   }
 
-  // Starting a block costs about a step, so each takes chunks until it has `least_steps`.
-  bool split(const AttentionItem& tile, double least_steps) {
-    int chunks = 0;
-    for (int key = tile.lo; key < tile.hi; key = chunk_end(key)) ++chunks;
-    const size_t partials = plan_.partial_count + static_cast<size_t>(chunks) * tile.queries;
-    const size_t bytes = partials * plan_.shape.kv_heads * partial_floats(tiling_.size) * sizeof(float);
-    if (chunks == 1 || bytes > kMaxPartialBytes) return false;
+  bool can_split(const AttentionItem& tile) const {
+    const size_t chunks = count_chunks(tile.lo, tile.hi);
+    const size_t partials = (plan_.partial_count + chunks * tile.queries) * plan_.shape.kv_heads;
+    return chunks > 1 && partials * partial_floats(tiling_.size) * sizeof(float) <= kMaxPartialBytes;
+  }
 
+  // The chunks that the queries share, and then a tree's tails. Starting a block costs about a step, so each item of a
+  // split tile takes chunks until it has `least_steps`.
+  void add_in_parts(AttentionItem tile, bool split, double least_steps) {
+    const int shared_end = tile.path_base == kNoTree ? tile.hi : std::min(chunk_start(tile.path_base), tile.hi);
+    const int shared_chunks = count_chunks(tile.lo, shared_end);
+    const int shared_partials = split ? shared_chunks : std::min(shared_chunks, 1);
+    tile.outcome = split ? Outcome::kPartialPerChunk : Outcome::kOnePartial;
+    tile.first_partial = plan_.partial_count;
+    tile.partial_stride = shared_partials + count_chunks(shared_end, tile.hi);
+    plan_.partial_count += tile.queries * tile.partial_stride;
     for (int i = 0; i < tile.queries; ++i) {
-      splits_.push_back({tile.first_query + i, chunks, plan_.partial_count + i, tile.queries});
+      splits_.push_back({tile.first_query + i, tile.first_partial + i * tile.partial_stride, shared_partials});
     }
-    for (int key = tile.lo; key < tile.hi; key = items_.back().hi) {
-      AttentionItem item{tile.first_query, tile.queries, key, key, tile.page_base, plan_.partial_count};
+
+    for (AttentionItem item = tile; item.lo < shared_end; item.lo = item.hi) {
+      item.hi = item.lo;
       do {
-        item.hi = std::min(chunk_end(item.hi), tile.hi);
-        plan_.partial_count += tile.queries;
-      } while (item.hi < tile.hi && steps(item) < least_steps);
+        item.hi = std::min(chunk_end(item.hi), shared_end);
+      } while (item.hi < shared_end && (!split || steps(item) < least_steps));
       items_.push_back(item);
+      item.first_partial += count_chunks(item.lo, item.hi);
     }
-    return true;
+    if (shared_end < tile.hi) add_tails(tile, shared_end, std::span(splits_).last(tile.queries));
+  }
+
+  // Neighbouring queries on one path share a tail.
+  void add_tails(const AttentionItem& tile, int first_key, std::span<SplitQuery> queries) {
+    const size_t first_tail = items_.size();
+    for (const SplitQuery& query : queries) {
+      const KeyRow& row = rows_[query.query / group_];
+      const int lo = std::max(row.lo, first_key);
+      if (lo >= row.hi) continue;
+      if (items_.size() == first_tail || !same_slots(items_.back().path, row.path) ||
+          !can_join(items_.back(), query.query, lo, row.hi)) {
+        items_.push_back({query.query, 0, lo, row.hi, tile.page_base, Outcome::kPartialPerChunk,
+                          query.first_partial + query.partials, tile.partial_stride, 0, tile.path_base});
+      }
+      join(items_.back(), 1, lo, row.hi);
+      items_.back().path |= row.path;
+    }
+    for (const AttentionItem& tail : std::span(items_).subspan(first_tail)) {
+      for (SplitQuery& query : queries.subspan(tail.first_query - tile.first_query, tail.queries)) {
+        query.partials += count_chunks(tail.lo, tail.hi);
+      }
+    }
   }
 
   AttentionPlan plan_;
   AttentionTiling tiling_;
+  std::span<const KeyRow> rows_;
+  int group_;
   std::vector<std::byte*> slots_;
   std::vector<const std::byte*> pages_;
   std::vector<AttentionItem> tiles_;
@@ -151,15 +217,10 @@ size_t page_layer_bytes(const AttentionShape& shape) {
 
 const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KeySegment> segments,
                                     std::span<const KeyRow> rows) {
-  Planner planner(shape, queue.device().hopper);
-  size_t first_row = 0;
-  for (const KeySegment& segment : segments) {
-    STRETTO_CHECK(first_row + segment.rows <= rows.size());
-    planner.add_segment(segment.pages, rows.subspan(first_row, segment.rows));
-    first_row += segment.rows;
-  }
+  Planner planner(shape, queue.device().hopper, rows);
+  for (const KeySegment& segment : segments) planner.add_segment(segment);
   planner.assign_blocks(queue.device().multiprocessors);
-  const AttentionPlan plan = planner.stage(queue, rows);
+  const AttentionPlan plan = planner.stage(queue);
   return new (queue.stage_block(sizeof(AttentionPlan)).host) AttentionPlan(plan);
 }
 

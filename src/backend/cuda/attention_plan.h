@@ -5,6 +5,9 @@
 // absolute position, and they alone decide a query's arithmetic. Either one block runs all of a tile's chunks and folds
 // them itself, or the tile is *split*: each chunk leaves a *partial* result, and a later kernel folds those.
 //
+// The nodes of a draft tree share their tile up to the chunk that holds the tree's base. From there each path is an
+// item of its own, a *tail*, which gathers its keys to where they would lie in a chain.
+//
 // In a page, a layer is [kv_heads][K, V][kPageSlots][padded head size] of BF16. V has each run of 32 dimensions
 // transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8 neighbouring dimensions.
 #pragma once
@@ -40,28 +43,36 @@ inline constexpr AttentionTiling kAttentionTilings[] = {
     {256, true, 64, 64, 4}, {256, false, 32, 32, 4}, {512, true, 64, 64, 4}, {512, false, 32, 32, 2},
 };
 
-// Where the chunk that holds `key` ends. Chunks grow with the root of the position: short contexts need many of them to
-// fill the GPU, and long ones would spend their bandwidth on partials.
-constexpr int chunk_end(int key) {
+// The size of the chunk that holds `key`, which starts on a multiple of it. Chunks grow with the root of the position:
+// short contexts need many of them to fill the GPU, and long ones would spend their bandwidth on partials.
+constexpr int chunk_keys(int key) {
   const int octave = std::bit_width(static_cast<unsigned>(key));
-  return (key | ((1 << std::max(7, (octave + 6) / 2)) - 1)) + 1;
+  return 1 << std::max(7, octave / 2 + 3);
 }
 
-// The work of one block, for each KV head: a tile, or some chunks of a split one.
+constexpr int chunk_start(int key) { return key & -chunk_keys(key); }
+constexpr int chunk_end(int key) { return chunk_start(key) + chunk_keys(key); }
+
+enum class Outcome : int32_t { kResults, kOnePartial, kPartialPerChunk };
+
+// The work of one block, for each KV head: some or all chunks of a tile.
 struct alignas(16) AttentionItem {
   int32_t first_query = 0;
   int32_t queries = 0;  // 0 pads the list.
   int32_t lo = 0;       // Every key in [lo, hi) is seen by one of the queries.
   int32_t hi = 0;
-  int32_t page_base = 0;       // The sequence's page i is AttentionPlan::pages[page_base + i].
-  int32_t first_partial = -1;  // Of the first query and chunk, if the tile is split.
+  int32_t page_base = 0;  // The sequence's page i is AttentionPlan::pages[page_base + i].
+  Outcome outcome = Outcome::kResults;
+  int32_t first_partial = 0;
+  int32_t partial_stride = 0;  // From query to query; one query's partials follow one another.
+  uint64_t path = 0;           // Of a tail, as in KeyRow.
+  int32_t path_base = 0;
 };
 
 struct alignas(16) SplitQuery {
   int32_t query = 0;
-  int32_t chunks = 0;  // 0 pads the list.
   int32_t first_partial = 0;
-  int32_t stride = 0;  // In partials, from chunk to chunk.
+  int32_t partials = 0;  // 0 pads the list.
 };
 
 // A partial is a padded head of sums, then the largest logit and the total weight, padded to a memory sector.

@@ -128,10 +128,12 @@ class KeyStream {
   // Keys that few tiles read leave L2 first, so that partials stay.
   __device__ KeyStream(const AttentionWork& work, const AttentionItem& item, int kv_head, int first_value,
                        uint32_t ring)
-      : table_(work.pages + item.page_base),
+      : item_(item),
+        table_(work.pages + item.page_base),
         offset_(work.layer_offset + 2 * kv_head * kPlaneBytes),
         value_offset_(kPlaneBytes + 2 * first_value),
-        policy_(cache_policy(item.first_partial >= 0 || item.queries < L::kTileQueries)),
+        policy_(cache_policy(item.path == 0 &&
+                             (item.outcome == Outcome::kPartialPerChunk || item.queries < L::kTileQueries))),
         lo_(item.lo),
         hi_(item.hi),
         ring_(ring),
@@ -182,8 +184,31 @@ class KeyStream {
     for (int i = 0; i < kStepPages; ++i) pages_[i] = table_[key_ / kPageSlots + i];
   }
 
+  __device__ int slot_of(int key) const {
+    if (key < item_.path_base) return key;
+    uint64_t rest = item_.path;
+#pragma unroll 1
+    for (int before = item_.path_base; before < key; ++before) rest &= rest - 1;
+    return item_.path_base + __ffsll(static_cast<long long>(rest)) - 1;
+  }
+
+  template <int kSize>
+  __device__ void gather_step(uint32_t to, int offset) const {
+    constexpr int kRowPieces = kSize / 8;
+    const int piece = threadIdx.x % kRowPieces;
+#pragma unroll 1
+    for (int row = threadIdx.x / kRowPieces; row < L::kStepKeys; row += L::kThreads / kRowPieces) {
+      const int key = key_ + row;
+      const bool wanted = key >= lo_ && key < hi_;
+      const unsigned slot = wanted ? slot_of(key) : key;
+      const std::byte* from = table_[slot / kPageSlots] + offset_ + offset + slot % kPageSlots * L::kSize * 2;
+      copy_async(to + L::offset(kSize, row, piece), from + piece * 16, wanted ? 16 : 0);
+    }
+  }
+
   template <int kSize>
   __device__ void copy_step(uint32_t to, int offset) const {
+    if (item_.path != 0 && key_ + L::kStepKeys > item_.path_base) return gather_step<kSize>(to, offset);
 #pragma unroll
     for (int i = 0; i < kStepPages; ++i) {
       const int first = key_ + i * kPageSlots;
@@ -202,6 +227,7 @@ class KeyStream {
     }
   }
 
+  const AttentionItem& item_;
   const std::byte* const* table_;
   size_t offset_;
   int value_offset_;
@@ -253,7 +279,8 @@ class QueryWarp {
       }
       finish_chunk();
     }
-    if (partial_ < 0) store_results();
+    if (item_.outcome == Outcome::kResults) store_results();
+    if (item_.outcome == Outcome::kOnePartial) store_partials(folded_sums_, folded_);
   }
 
   // Turns the logits of the step at `first_key` into weights, and rescales the chunk so far to match.
@@ -315,10 +342,10 @@ class QueryWarp {
     for (int half = 0; half < 2; ++half) {
       chunk_[half].total += __shfl_xor_sync(kAllLanes, chunk_[half].total, 1);
       chunk_[half].total += __shfl_xor_sync(kAllLanes, chunk_[half].total, 2);
-      partial_ < 0 ? fold_chunk(half) : store_partial(half);
-      chunk_[half] = {};
+      if (item_.outcome != Outcome::kPartialPerChunk) fold_chunk(half);
     }
-    if (partial_ >= 0) partial_ += item_.queries;
+    if (item_.outcome == Outcome::kPartialPerChunk) store_partials(chunk_sums, chunk_);
+    chunk_[0] = chunk_[1] = {};
 #pragma unroll
     for (auto& group : chunk_sums) group[0] = group[1] = group[2] = group[3] = 0;
   }
@@ -334,14 +361,18 @@ class QueryWarp {
   }
 
   // In each run of 32 dimensions, a partial has the first four of every eight, and then the others.
-  __device__ void store_partial(int half) const {
-    if (index_in_tile(half) >= item_.queries) return;
-    float* to = work_.partial(partial_ + index_in_tile(half), kv_head_);
+  __device__ void store_partials(const Sums& sums, const SoftmaxState (&states)[2]) {
 #pragma unroll
-    for (int group = 0; group < kValueGroups; group += 2) {
-      reinterpret_cast<float4*>(to + first_dimension_ + group * 8)[lane() % 4] = four_of(chunk_sums, group, half);
+    for (int half = 0; half < 2; ++half) {
+      if (index_in_tile(half) >= item_.queries) continue;
+      float* to = work_.partial(partial_ + index_in_tile(half) * item_.partial_stride, kv_head_);
+#pragma unroll
+      for (int group = 0; group < kValueGroups; group += 2) {
+        reinterpret_cast<float4*>(to + first_dimension_ + group * 8)[lane() % 4] = four_of(sums, group, half);
+      }
+      if (first_dimension_ == 0) reinterpret_cast<SoftmaxState*>(to + L::kSize)[lane() % 4] = states[half];
     }
-    if (first_dimension_ == 0) reinterpret_cast<SoftmaxState*>(to + L::kSize)[lane() % 4] = chunk_[half];
+    ++partial_;
   }
 
   __device__ void store_results() const {
@@ -364,7 +395,7 @@ class QueryWarp {
   int kv_head_;
   int first_in_tile_;
   int first_dimension_;
-  int partial_;  // Of the tile's first query and the current chunk, or -1.
+  int partial_;  // The next one of the item's first query.
   int lo_[2];
   int hi_[2];
   SoftmaxState chunk_[2];  // Its totals are of this lane's keys only, until the chunk is finished.

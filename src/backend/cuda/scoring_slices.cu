@@ -1,4 +1,6 @@
-// The passes over all logits, with a warp for each slice.
+// The passes over all logits, in which each warp works alone.
+#include <algorithm>
+
 #include "backend/cuda/scoring_rows.cuh"
 
 namespace stretto::cuda {
@@ -63,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) summarize_kernel(ScoringTile tile) {
   tile.slice_candidates[row * tile.slices + slice] = candidate;
 }
 
-__device__ GroupDraw draw_group(const RowReader& reader, int group, float4 fetched, float best) {
+__device__ GroupDraw draw_group(const RowReader& reader, int tokens, int group, float4 fetched, float best) {
   const LaneValues candidates = reader.candidates(reader.logits(group, fetched));
   uint64_t own = 0;
   float winner = kImpossible;
@@ -71,8 +73,8 @@ __device__ GroupDraw draw_group(const RowReader& reader, int group, float4 fetch
 #pragma unroll
   for (int i = 0; i < kLaneTokens; ++i) {
     const float value = candidates.values[i];
-    if (value == kImpossible) continue;
-    if (const uint64_t noisy = reader.noisy_rank(candidates.first + i, value, best); noisy > own) {
+    const uint64_t noisy = reader.noisy_rank(min(candidates.first + i, tokens - 1), value, best);
+    if (value != kImpossible && noisy > own) {
       own = noisy;
       winner = value;
     }
@@ -84,21 +86,21 @@ __device__ GroupDraw draw_group(const RowReader& reader, int group, float4 fetch
 }
 
 // The best candidate passes every filter, so a group that no noise can lift above it is never read.
-__global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile) {
+__global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile, int warp_groups) {
   release_next_kernel();
   const int row = blockIdx.y;
-  const int slice = slice_of_warp();
+  const int first_group = (blockIdx.x * kSliceWarps + threadIdx.x / kWarpSize) * warp_groups;
   const int lane = threadIdx.x % kWarpSize;
   const RowReader reader(tile, row);
   const RowRequest& request = reader.request;
   await_inputs();
-  if (slice >= tile.slices || !request.draws_widely()) return;
+  if (first_group >= tile.groups || !request.draws_widely()) return;
 
-  const int first_group = slice * kSliceGroups;
-  const bool owns_group = lane < kSliceGroups && first_group + lane < tile.groups;
+  const bool owns_group = lane < warp_groups && first_group + lane < tile.groups;
   const int own_index = row * tile.groups + first_group + lane;
   const float own_largest = owns_group ? from_ordered(tile.maxima[own_index].candidate) : kImpossible;
   uint32_t largest = 0;
+#pragma unroll 8
   for (int i = lane; i < tile.slices; i += kWarpSize)
     largest = max(largest, tile.slice_candidates[row * tile.slices + i]);
   const float best = from_ordered(__reduce_max_sync(kAllLanes, largest));
@@ -113,22 +115,25 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile) {
     const float4 fetched = next;
     pending &= pending - 1;
     if (pending != 0) next = reader.fetch(first_group + __ffs(pending) - 1);
-    const GroupDraw draw = draw_group(reader, first_group + i, fetched, best);
+    const GroupDraw draw = draw_group(reader, tile.tokens, first_group + i, fetched, best);
     if (lane == i) own = draw;
   }
   if (owns_group) tile.draws[own_index] = own;
 }
 
-dim3 slice_grid(const ScoringTile& tile) { return dim3(ceil_div(tile.slices, kSliceWarps), tile.rows); }
-
 }  // namespace
 
 void summarize_slices(Queue& queue, const ScoringTile& tile) {
-  queue.launch("summarize_slices", summarize_kernel, slice_grid(tile), kThreads, 0, tile);
+  queue.launch("summarize_slices", summarize_kernel, dim3(ceil_div(tile.slices, kSliceWarps), tile.rows), kThreads, 0,
+               tile);
 }
 
 void draw_groups(Queue& queue, const ScoringTile& tile) {
-  queue.launch("draw_groups", draw_kernel, slice_grid(tile), kThreads, 0, tile);
+  constexpr int kBusyWarps = 32;  // For each multiprocessor.
+  const int warp_groups =
+      std::clamp(tile.rows * tile.groups / (kBusyWarps * queue.device().multiprocessors), 1, kWarpSize);
+  const dim3 grid(ceil_div(tile.groups, kSliceWarps * warp_groups), tile.rows);
+  queue.launch("draw_groups", draw_kernel, grid, kThreads, 0, tile, warp_groups);
 }
 
 }  // namespace stretto::cuda
