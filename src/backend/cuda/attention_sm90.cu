@@ -15,17 +15,16 @@ constexpr int kPanelBytes = kPanelSize * kPanelRowBytes;
 
 #if __CUDA_ARCH__ == 900
 
-// Starts sums[64, the panel's dimensions] += weights[64, 16] . values[16, 64], whose rows start at `values`.
+// Starts sums[64, the panel's dimensions] += weights[64, 16] . values[16, 64].
 template <int kGroups>
 __device__ __forceinline__ void add_panel(float (&sums)[kGroups][4], int panel, const uint32_t (&weights)[4],
-                                          uint32_t values) {
-  constexpr uint64_t kLeadingOffset = (1024 >> 4) << 16;
+                                          uint64_t values) {
   // clang-format off
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" STRETTO_NAMES_64 "}, "
                "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                : STRETTO_SUMS_64(panel * kPanelSize / 8)
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
-                 "l"(describe_operand(values, 0) | kLeadingOffset));
+                 "l"(values));
   // clang-format on
 }
 
@@ -33,7 +32,7 @@ __device__ __forceinline__ void add_panel(float (&sums)[kGroups][4], int panel, 
 template <class L, int kGroups, class Start>
 __device__ __forceinline__ void multiply(KeyStream<L>& stream, Plane plane, float (&sums)[kGroups][4], Start start) {
   const uint32_t address = stream.await(plane);
-  publish_barriers();
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // Shows the copies to wgmma.
   __syncthreads();
   pin(sums);
   begin_wgmma();
@@ -80,7 +79,7 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
       for (int i = 0; i < L::kStepKeys / 16; ++i) {
 #pragma unroll
         for (int panel = 0; panel < L::kSliceSize / kPanelSize; ++panel) {
-          add_panel(warp.chunk_sums, panel, warp.weights[i], values + panel * kPanelBytes + i * 16 * kPanelRowBytes);
+          add_panel(warp.chunk_sums, panel, warp.weights[i], describe_transposed(values + panel * kPanelBytes, i));
         }
       }
     });

@@ -75,6 +75,11 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t address, int step)
   return kLayout | ((address >> 4) + 2 * step);
 }
 
+// The same rows as a transposed operand: 16 of them, whose 64 columns are the outer dimension.
+__device__ __forceinline__ uint64_t describe_transposed(uint32_t address, int step) {
+  return describe_operand(address + step * 16 * 128, 0) | (1024 >> 4) << 16;
+}
+
 // Keeps the compiler from moving its own uses of the sums across this point.
 template <int kRuns>
 __device__ __forceinline__ void pin(float (&sums)[kRuns][4]) {

@@ -1,42 +1,47 @@
-// Soft embeddings of wide beliefs: the product of the probabilities, as BF16, with the head. It sums over the head's
-// rows, in runs that depend on the head alone.
+// Soft embeddings of wide beliefs, with the product that every GPU and packing can take.
 #include <algorithm>
 
+#include "backend/cuda/scoring_embedding.h"
 #include "backend/cuda/scoring_rows.cuh"
 #include "backend/cuda/weight_formats.cuh"
 
 namespace stretto::cuda {
 namespace {
 
-// A block takes every row, 128 columns and one run of tokens; a warp takes 64 rows and 64 columns.
-constexpr int kColumns = 128;
+// A warp takes this many rows and columns.
 constexpr int kWarpTile = 64;
-constexpr int kThreads = kMaxTileRows / kWarpTile * (kColumns / kWarpTile) * kWarpSize;
+constexpr int kThreads = kMaxTileRows / kWarpTile * (kBeliefColumns / kWarpTile) * kWarpSize;
 constexpr int kStepTokens = 32;
 constexpr int kGroupSteps = kGroupTokens / kStepTokens;
 constexpr int kStages = 4;
 constexpr int kShareRowBytes = kStepTokens * 2;
 constexpr int kShareBytes = kMaxTileRows * kShareRowBytes;
-constexpr int kWeightRowBytes = kColumns * 2;
+constexpr int kWeightRowBytes = kBeliefColumns * 2;
 constexpr int kStageBytes = kShareBytes + kStepTokens * kWeightRowBytes;
 static_assert(kStages * kStageBytes <= kPortableSharedBytes && kGroupTokens == kTileRows);
-
-struct Product {
-  PackedMatrix head;
-  const int32_t* tile_rows;  // [rows].
-  int rows;
-  int run_groups;
-  int runs;
-  int padded_columns;
-  std::byte* shares;  // [steps, rows, kStepTokens], swizzled as in shared memory.
-  float* sums;        // [runs, rows, padded_columns].
-};
 
 // Where the 16 bytes `piece` of a row lie, so that eight rows cover all banks.
 __device__ int share_offset(int row, int piece) { return row * kShareRowBytes + (piece ^ row / 2 % 4) * 16; }
 __device__ int weight_offset(int token, int piece) { return token * kWeightRowBytes + (piece ^ token % 8) * 16; }
 
-__global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTile tile, Product product) {
+__device__ void store_shares(const BeliefProduct& product, int row, unsigned first_token,
+                             const float (&p)[kLaneTokens]) {
+  if (product.wgmma) {
+    std::byte* step = product.shares + static_cast<int64_t>(first_token / kBlockColumns) * product.rows * kRowBytes;
+#pragma unroll
+    for (int parity = 0; parity < 2; ++parity) {
+      const int place = operand_row(first_token % kBlockColumns + parity);
+      *reinterpret_cast<uint32_t*>(step + swizzled(row, place / 8) + place % 8 * 2) =
+          pack_bf16(p[parity], p[parity + 2]);
+    }
+  } else {
+    std::byte* step = product.shares + static_cast<int64_t>(first_token / kStepTokens) * product.rows * kShareRowBytes;
+    *reinterpret_cast<uint2*>(step + share_offset(row, first_token % kStepTokens / 8) + first_token % 8 * 2) = {
+        pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3])};
+  }
+}
+
+__global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTile tile, BeliefProduct product) {
   release_next_kernel();
   const int row = product.tile_rows[blockIdx.y];
   const RowReader reader(tile, row);
@@ -57,15 +62,13 @@ __global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTi
       const float share = Weight(z.values[j], belief.largest, reader.request.belief_sharpness).value * inverse;
       p[j] = rank(ordered(z.values[j]), z.first + j) >= belief.floor ? share * row_scale(product.head, z.first + j) : 0;
     }
-    std::byte* step = product.shares + static_cast<int64_t>(z.first / kStepTokens) * product.rows * kShareRowBytes;
-    *reinterpret_cast<uint2*>(step + share_offset(blockIdx.y, z.first % kStepTokens / 8) + z.first % 8 * 2) = {
-        pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3])};
+    store_shares(product, blockIdx.y, z.first, p);
   }
 }
 
 // Starts to fill `stage` for `step`. Quantized weights are decoded on the way, from L2.
 template <Packing kPacking>
-__device__ __forceinline__ void request(const Product& product, int step, std::byte* stage) {
+__device__ __forceinline__ void request(const BeliefProduct& product, int step, std::byte* stage) {
   const std::byte* shares = product.shares + static_cast<int64_t>(step) * product.rows * kShareRowBytes;
 #pragma unroll
   for (int first = 0; first < kShareBytes; first += kThreads * 16) {
@@ -73,11 +76,12 @@ __device__ __forceinline__ void request(const Product& product, int step, std::b
     if (at < product.rows * kShareRowBytes) copy_async(shared_address(stage) + at, shares + at);
   }
 
-  constexpr int kPieces = kColumns / 8;
+  constexpr int kPieces = kBeliefColumns / 8;
   constexpr int kTokensAtOnce = kThreads / kPieces;
   const PackedMatrix& head = product.head;
   const int piece = threadIdx.x % kPieces;
-  const int block_index = min(static_cast<int>(blockIdx.x) * (kColumns / kBlockColumns) + piece / 8, head.blocks - 1);
+  const int block_index =
+      min(static_cast<int>(blockIdx.x) * (kBeliefColumns / kBlockColumns) + piece / 8, head.blocks - 1);
   const int64_t tile_bytes = static_cast<int64_t>(head.blocks) * head.block_bytes;
   const std::byte* block = head.data + step / kGroupSteps * tile_bytes + block_index * head.block_bytes;
   uint4 decoded[kStepTokens / kTokensAtOnce];
@@ -134,7 +138,7 @@ struct Operands {
 };
 
 template <Packing kPacking>
-__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ BeliefProduct product) {
   extern __shared__ uint4 shared[];
   begin_kernel();
   const int warp = threadIdx.x / kWarpSize;
@@ -180,7 +184,7 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
     const int row = first_row + i * 8 + lane / 4;
     if (row >= product.rows) return;
     float* to = product.sums + (static_cast<int64_t>(blockIdx.y) * product.rows + row) * product.padded_columns +
-                blockIdx.x * kColumns + first_column + lane % 4 * 2;
+                blockIdx.x * kBeliefColumns + first_column + lane % 4 * 2;
 #pragma unroll
     for (int j = 0; j < kWarpTile / 8; ++j) {
       *reinterpret_cast<float2*>(to + j * 8) = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
@@ -188,7 +192,7 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   }
 }
 
-__global__ void add_runs_kernel(const RowRequest* requests, Product product) {
+__global__ void add_runs_kernel(const RowRequest* requests, BeliefProduct product) {
   begin_kernel();
   const int row = blockIdx.y;
   const int column = blockIdx.x * kThreads + threadIdx.x;
@@ -212,22 +216,28 @@ auto product_kernel_for(Packing packing) {
 }  // namespace
 
 void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& head, std::span<const int32_t> rows) {
-  const int column_tiles = ceil_div(head.inputs, kColumns);
+  const int column_tiles = ceil_div(head.inputs, kBeliefColumns);
   const int run_groups = ceil_div(head.tiles, std::max(1, queue.device().multiprocessors / column_tiles));
   const int runs = ceil_div(head.tiles, run_groups);
   Workspace workspace(queue);
-  const Product product{.head = head,
-                        .tile_rows = queue.stage(rows),
-                        .rows = static_cast<int>(rows.size()),
-                        .run_groups = run_groups,
-                        .runs = runs,
-                        .padded_columns = column_tiles * kColumns,
-                        .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
-                        .sums = workspace.take<float>(rows.size() * runs * column_tiles * kColumns)};
+  const BeliefProduct product{
+      .head = head,
+      .tile_rows = queue.stage(rows),
+      .rows = static_cast<int>(rows.size()),
+      .run_groups = run_groups,
+      .runs = runs,
+      .padded_columns = column_tiles * kBeliefColumns,
+      .wgmma = queue.device().hopper && head.packing == Packing::kBf16,
+      .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
+      .sums = workspace.take<float>(rows.size() * runs * column_tiles * kBeliefColumns)};
   queue.launch("belief_shares", share_kernel, dim3(ceil_div(tile.slices, kSliceWarps), product.rows),
                kSliceWarps * kWarpSize, 0, tile, product);
-  queue.launch("belief_product", product_kernel_for(head.packing), dim3(column_tiles, runs), kThreads,
-               kStages * kStageBytes, product);
+  const dim3 grid(column_tiles, runs);
+  if (product.wgmma) {
+    multiply_beliefs_sm90(queue, product, grid);
+  } else {
+    queue.launch("belief_product", product_kernel_for(head.packing), grid, kThreads, kStages * kStageBytes, product);
+  }
   queue.launch("belief_add_runs", add_runs_kernel, dim3(ceil_div(head.inputs, kThreads), product.rows), kThreads, 0,
                tile.requests, product);
 }
