@@ -73,6 +73,7 @@ class Backend {
   virtual const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
                                               std::span<const KeyRow> rows) = 0;
   virtual void attention(const Attention& op) = 0;
+  virtual void move_keys(const MoveKeys& op) = 0;
   virtual void delta_net(const DeltaNet& op) = 0;
   virtual void score(const Scoring& op) = 0;
 

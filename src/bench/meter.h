@@ -57,6 +57,7 @@ class Meter final : public Backend {
     return device_->plan_attention(shape, segments, rows);
   }
   void attention(const Attention& op) override { device_->attention(op); }
+  void move_keys(const MoveKeys& op) override { device_->move_keys(op); }
   void delta_net(const DeltaNet& op) override { device_->delta_net(op); }
   std::span<const Score> finish() override { return device_->finish(); }
   void abandon() noexcept override { device_->abandon(); }

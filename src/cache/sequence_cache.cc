@@ -51,7 +51,12 @@ void SequenceCache::gather_path(std::span<const int> path) {
   for (int i = 0; i < std::ssize(path); ++i) {
     if (path[i] != i) moves.push_back({length_ + path[i], length_ + i});
   }
-  if (!moves.empty()) fail("this back end cannot move keys, which draft trees need");
+  if (moves.empty()) return;
+  for (size_t group = 0; group < groups_.size(); ++group) {
+    const PageGroup& layout = layout_->groups[group];
+    pool_->backend().move_keys({layout.shape, layout.layers, groups_[group].table, moves});
+  }
+  pool_->backend().finish();
 }
 
 void SequenceCache::trim() {

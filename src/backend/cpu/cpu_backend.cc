@@ -114,7 +114,7 @@ class CpuBackend final : public Backend {
   void attention(const Attention& op) override {
     reinterpret_cast<const AttentionWork*>(op.plan)->run(machine_, op, shared_scratch_);
   }
-  void move_keys(const MoveKeys& op) { cpu::move_keys(machine_, op); }
+  void move_keys(const MoveKeys& op) override { cpu::move_keys(machine_, op); }
   void delta_net(const DeltaNet& op) override { cpu::delta_net(machine_, op, shared_scratch_); }
 
   void score(const Scoring& op) override {

@@ -77,6 +77,7 @@ class CudaBackend final : public Backend {
   }
 
   void attention(const Attention& op) override { cuda::attention(queue_, op); }
+  void move_keys(const MoveKeys& op) override { cuda::move_keys(queue_, op); }
   void delta_net(const DeltaNet& op) override { cuda::delta_net(queue_, op); }
   void score(const Scoring& op) override { cuda::score(queue_, op); }
 
