@@ -75,9 +75,18 @@ def write_scripted_model(folder, template, reply, special, added):
     ]
     save_file(make_weights(chain, numbered), folder / "model.safetensors")
     config = {
-        **{"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1},
-        **{"hidden_size": HIDDEN, "intermediate_size": HIDDEN, "head_dim": HEAD, "vocab_size": VOCABULARY},
-        **{"rope_theta": 1e9, "max_position_embeddings": 8192, "rms_norm_eps": 1e-6, "tie_word_embeddings": False},
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "hidden_size": HIDDEN,
+        "intermediate_size": HIDDEN,
+        "head_dim": HEAD,
+        "vocab_size": VOCABULARY,
+        "rope_theta": 1e9,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": False,
         "eos_token_id": chain[-1],
     }
     (folder / "config.json").write_text(json.dumps(config))

@@ -90,9 +90,14 @@ def test_lm_eval(shared_server, tmp_path):
     sums = [{"question": f"What is {a} plus {b}?", "answer": f"The answer is {a + b}."} for a in (2, 6) for b in (3, 9)]
     (tmp_path / "sums.json").write_text(json.dumps(sums))
     task = {
-        **{"task": "sums", "dataset_path": "json", "test_split": "test", "output_type": "generate_until"},
+        "task": "sums",
+        "dataset_path": "json",
+        "test_split": "test",
+        "output_type": "generate_until",
         "dataset_kwargs": {"data_files": {"test": str(tmp_path / "sums.json")}},
-        **{"doc_to_text": "question", "doc_to_target": "answer", "metric_list": [{"metric": "exact_match"}]},
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "metric_list": [{"metric": "exact_match"}],
         "generation_kwargs": {"until": ["Question:"]},
     }
     (tmp_path / "sums.yaml").write_text(json.dumps(task))

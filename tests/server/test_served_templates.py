@@ -1,6 +1,6 @@
 """Published chat templates, from the trl package, through the whole server."""
 
-import os
+import itertools
 from importlib.metadata import distribution
 
 import pytest
@@ -112,7 +112,8 @@ def test_second_turn_prefills_only_what_changed(serve, models, tmp_path, family)
     with serve(model, *drafter_flags(models, family), "--no-prefix-cache") as server:
         assert server.post(CHAT, **request, messages=messages)["choices"] == reply["choices"]
     [second] = reply["choices"]
-    shared = os.path.commonprefix([first["prompt_token_ids"], second["prompt_token_ids"]])
+    pairs = zip(first["prompt_token_ids"], second["prompt_token_ids"], strict=False)
+    shared = list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
     total, cached = reply["usage"]["prompt_tokens"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     print(f"{reply['stats']['method']}: {total} tokens, {total - len(shared)} changed, {total - cached} prefilled")
     assert reply["stats"]["method"] != "plain"
