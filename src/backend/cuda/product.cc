@@ -20,15 +20,14 @@ constexpr int kSplitPercent = 100;
 
 // Narrow tiles take under half of a multiprocessor's shared memory, so that two kernels overlap.
 constexpr int kMaxNarrowRows = 64;
-constexpr int kNarrowSharedBytes = 170000;
+constexpr int kNarrowSharedBytes = 190000;
 constexpr int kNarrowBlocks = 1;
 constexpr int kAheadBytes = 4000000;
 constexpr int kForceRows = 0;
 constexpr int kForceSpread = 0;
 constexpr int kPairBytes = 112640;
 constexpr int kMaxStages = 32;
-constexpr int kPrefetchBytes = 0;
-constexpr int kReleaseAt = 0;
+constexpr int kReleaseAt = 1;
 constexpr int kEvict = 1;
 
 struct Tiling {
@@ -130,7 +129,6 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
   }
   const int shared_bytes = paired ? kPairBytes : narrow ? kNarrowSharedBytes : device.shared_bytes;
   product.stages = std::min(shared_bytes / (stage + kSm90BarrierBytes), kMaxStages);
-  product.prefetch_blocks = kPrefetchBytes / grid / weights.block_bytes;
   product.release_at = kReleaseAt;
   product.evict = kEvict && (product.row_tiles == 1 || product.groups.groups != nullptr) && narrow;
   Lookahead start;
@@ -182,7 +180,7 @@ void matmul(Queue& queue, const Matmul& op) {
 int group_rows(const Device& device, int typical_rows) {
   const std::span<const int> choices = tile_row_choices(device);
   // A little room above the mean spares most matrices a second group.
-  const auto roomy = std::ranges::lower_bound(choices, typical_rows + typical_rows / 4);
+  const auto roomy = std::ranges::lower_bound(choices, typical_rows + std::max(typical_rows / 4, 6));
   return roomy == choices.end() ? choices.back() : *roomy;
 }
 

@@ -35,7 +35,6 @@ struct Product {
   bool spread = false;
   float* partials = nullptr;  // A tile of sums for each block of threads; in Queue::counters if spread.
   int stages = 0;           // Blocks in shared memory.
-  int prefetch_blocks = 0;  // Further blocks to bring to L2 while earlier kernels run.
   int release_at = 0;
   int evict = 0;
 };
@@ -64,7 +63,7 @@ inline constexpr int kSm80TileRows[] = {16, 32, 128};
 constexpr int sm80_stages(int tile_rows) { return tile_rows <= 32 ? 4 : 3; }
 ProductKernel<Product> sm80_product_kernel(Packing packing, int tile_rows);
 
-inline constexpr int kSm90TileRows[] = {16, 32, 64, 128, 256};
+inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 128, 256};
 inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
 ProductKernel<Product, CUtensorMap> sm90_product_kernel(Packing packing, int tile_rows);
 

@@ -100,13 +100,6 @@ __device__ void copy_weights(const Product& product, Ring ring) {
 template <int kRows>
 __device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring ring) {
   prefetch_map(x_map);
-  if (product.prefetch_blocks > 0 && product.groups.groups == nullptr) {
-    const PackedMatrix& weights = product.weights;
-    const Item item = find_item<kRows>(product, blockIdx.x);
-    const int first = split_start(weights, item.first_split) + product.stages;
-    const int end = min(first + product.prefetch_blocks, split_start(weights, item.end_split));
-    for (int block = first; block < end; ++block) prefetch_bulk(block_data(weights, item.tile, block), weights.block_bytes);
-  }
   await_inputs();
   if (product.release_at == 1) release_next_kernel();
   fill_stages<kRows>(product, ring, box_rows(product.x, kRows) * kRowBytes, [&](const Item& item, int block) {
@@ -136,9 +129,46 @@ __device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int wa
   }
 }
 
+// wgmma takes as long for 8 rows as for 32, which is longer than quantized weights take to arrive. mma.sync gives the
+// same bits sooner.
+template <Packing kPacking, bool kF16Scales>
+__device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, Sums<8>& sums) {
+  struct Block {
+    Codes<kPacking> codes;
+    uint32_t x[2][4];
+  };
+  const auto read = [&] {
+    ring.await_full();
+    Block block{Codes<kPacking>(weights, ring.weights())};
+    const int lane = threadIdx.x % kWarpSize;
+    for (int half = 0; half < 2; ++half) load_matrices(block.x[half], ring.x() + swizzled(lane % 8, 4 * half + lane / 8));
+    __syncwarp();
+    free_stage(ring.free());
+    ring.advance();
+    return block;
+  };
+  const auto multiply = [&](const Block& block) {
+    Operands operands;
+    block.codes.template decode<kF16Scales>(operands);
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      mma(sums[0], operands[step], block.x[step / 2][step % 2 * 2], block.x[step / 2][step % 2 * 2 + 1]);
+    }
+  };
+  Block current = read();
+#pragma unroll 2
+  while (--blocks > 0) {
+    const Block next = read();
+    multiply(current);
+    current = next;
+  }
+  multiply(current);
+}
+
 // Decodes each block into one of two sets of registers while the tensor cores read the other.
-template <Packing kPacking, bool kF16Scales, int kRows>
-__device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, Sums<kRows>& sums) {
+template <Packing kPacking, bool kF16Scales, int kRuns>
+  requires(kRuns > 1)
+__device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, float (&sums)[kRuns][4]) {
   const auto decode = [](const Codes<kPacking>& codes, Operands& operands) {
     codes.template decode<kF16Scales>(operands);
     for (uint32_t(&step)[4] : operands) asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));
@@ -184,9 +214,9 @@ __device__ __forceinline__ void multiply_items(const Product& product, int warpg
       if constexpr (kPacking == Packing::kBf16) {
         multiply_in_place<kRows>(ring, blocks, warpgroup, sums);
       } else if (is_affine(kPacking) && product.weights.f16_scales) {
-        multiply_decoded<kPacking, true, kRows>(product.weights, ring, blocks, sums);
+        multiply_decoded<kPacking, true>(product.weights, ring, blocks, sums);
       } else {
-        multiply_decoded<kPacking, false, kRows>(product.weights, ring, blocks, sums);
+        multiply_decoded<kPacking, false>(product.weights, ring, blocks, sums);
       }
       pin(sums);
     });
@@ -207,7 +237,8 @@ __global__ void __launch_bounds__(block_threads(kRows), resident_blocks(kRows))
     publish_barriers();
   }
   __syncthreads();
-  const int warp = uniform_warp();
+  // The shuffle tells the compiler that branches on this do not diverge.
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (warp >= kTileWarps) {
     if constexpr (borrows_registers(kRows)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (!elect_lane()) return;
@@ -226,6 +257,7 @@ ProductKernel<Product, CUtensorMap> sm90_product_kernel(Packing packing, int til
   return with_packing(packing, [&]<Packing kPacking>() -> ProductKernel<Product, CUtensorMap> {
     const int threads = block_threads(tile_rows);
     switch (tile_rows) {
+      case 8: return {product_kernel<kPacking, 8>, threads};
       case 16: return {product_kernel<kPacking, 16>, threads};
       case 32: return {product_kernel<kPacking, 32>, threads};
       case 64: return {product_kernel<kPacking, 64>, threads};

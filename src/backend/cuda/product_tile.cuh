@@ -22,9 +22,6 @@ struct Item {
   int end_split;
 };
 
-// The warp's number, in a form that tells the compiler that branches on it do not diverge.
-__device__ __forceinline__ int uniform_warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
-
 __device__ __forceinline__ int count_items(const Product& product) {
   const int row_tiles = product.groups.groups != nullptr ? *product.groups.count : product.row_tiles;
   return row_tiles * product.weights.tiles * (product.spread ? product.weights.splits : 1);
@@ -117,26 +114,26 @@ __device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, flo
   }
 }
 
-// Waits for the tiles of `count` blocks, adds them in order, and leaves zeros.
-template <int kRows>
+// Waits for the first rows of the tiles of `count` blocks, adds them in order, and leaves zeros.
+template <int kRows, int kTileRuns>
 __device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count) {
   constexpr int kRuns = kRows / 8;
-  constexpr int kBatch = std::max(kRuns, 8);
+  constexpr int kTiles = kRows == 32 ? 2 : 4;  // As many as there are registers for.
+  constexpr int kBatch = kTiles * kRuns;
 #pragma unroll 1
-  for (; count > 0; count -= kBatch / kRuns, from += kBatch * kTileThreads) {
+  for (; count > 0; count -= kTiles, from += kTiles * kTileRuns * kTileThreads) {
     const auto present = [&](int i) { return i / kRuns < count && 8 * (i % kRuns) < rows; };
+    const auto place = [&](int i) { return from + (i / kRuns * kTileRuns + i % kRuns) * kTileThreads; };
     uint4 sent[kBatch];
     for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        sent[i] = present(i) ? load_relaxed(from + i * kTileThreads) : uint4{~0U, ~0U, ~0U, ~0U};
-      }
+      for (int i = 0; i < kBatch; ++i) sent[i] = present(i) ? load_relaxed(place(i)) : uint4{~0U, ~0U, ~0U, ~0U};
       least = ~0U;
       for (const uint4& bits : sent) least = min(min(least, min(bits.x, bits.y)), min(bits.z, bits.w));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (present(i)) store_relaxed(from + i * kTileThreads, {});
+      if (present(i)) store_relaxed(place(i), {});
       add(sums[i % kRuns], {from_mail(sent[i].x), from_mail(sent[i].y), from_mail(sent[i].z), from_mail(sent[i].w)});
     }
   }
@@ -225,10 +222,26 @@ __device__ __forceinline__ void store_outputs(const Product& product, const Item
   }
 }
 
+// The splits of a spread tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
+// and finishes a share of the rows.
+template <int kRows>
+__device__ __forceinline__ void finish_spread(const Product& product, Item item, float2 row_scales, const Sums<kRows>& sums) {
+  const int first_of_thread = 2 * (threadIdx.x % 4);
+  send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(product, blockIdx.x));
+
+  const int share_runs = ceil_div(ceil_div(item.rows, 8), product.weights.splits);
+  const int first_run = item.first_split * share_runs;
+  item.first_row += 8 * first_run;
+  item.rows = min(item.rows - 8 * first_run, 8 * share_runs);
+  if (item.rows <= 0) return;
+  constexpr int kShareRows = std::max(kRows / 2, 8);
+  Sums<kShareRows> share = {};
+  float4* const sent = saved_tile<kRows>(product, blockIdx.x - item.first_split) + first_run * kTileThreads;
+  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, product.weights.splits);
+  store_outputs<kShareRows>(product, item, row_scales, share);
+}
+
 // Calls multiply(blocks, sums) for each of the item's splits, adds the splits, and stores the outputs.
-//
-// When a product is spread, a tile's splits are neighbouring blocks of threads, which start together. Each finishes
-// the weight rows of some of the warps, and waits only for their sums.
 template <int kRows, class Multiply>
 __device__ __forceinline__ void run_item(const Product& product, const Item& item, Multiply multiply) {
   const PackedMatrix& weights = product.weights;
@@ -247,13 +260,10 @@ __device__ __forceinline__ void run_item(const Product& product, const Item& ite
     if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, item.rows, saved_tile<kRows>(product, blockIdx.x));
   }
   if (kRows <= kMaxSpreadRows && product.spread) {
-    const int rows = item.rows - 2 * (threadIdx.x % 4);  // From this thread's first.
-    send_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x));
-    if (uniform_warp() % weights.splits != item.first_split) return;
-    for_each_sum<kRows>([&](int j, int i) { sums[j][i] = 0; });
-    add_sent_sums<kRows>(sums, rows, saved_tile<kRows>(product, blockIdx.x - item.first_split), weights.splits);
+    finish_spread<kRows>(product, item, row_scales, sums);
+  } else {
+    store_outputs<kRows>(product, item, row_scales, sums);
   }
-  store_outputs<kRows>(product, item, row_scales, sums);
   __syncwarp();
 }
 

@@ -96,7 +96,8 @@ __device__ __forceinline__ void await_wgmma() { asm volatile("wgmma.wait_group.s
 // wgmma(sums, a, b) starts sums[64, N] += a[64, 16] . b[N, 16]^T, with `a` described or in registers. Inline PTX needs
 // every register spelled out.
 // clang-format off
-#define STRETTO_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define STRETTO_NAMES_8 "%0, %1, %2, %3"
+#define STRETTO_NAMES_16 STRETTO_NAMES_8 ", %4, %5, %6, %7"
 #define STRETTO_NAMES_32 STRETTO_NAMES_16 \
   ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STRETTO_NAMES_64 STRETTO_NAMES_32 \
@@ -126,6 +127,7 @@ __device__ __forceinline__ void await_wgmma() { asm volatile("wgmma.wait_group.s
                  REGISTER_A "}, " B ", 1, 1, 1, 0;"                                                        \
                  : STRETTO_SUMS_##N(0) : "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));              \
   }
+STRETTO_WGMMA(8, "%4", "%5", "%5, %6, %7, %8")
 STRETTO_WGMMA(16, "%8", "%9", "%9, %10, %11, %12")
 STRETTO_WGMMA(32, "%16", "%17", "%17, %18, %19, %20")
 STRETTO_WGMMA(64, "%32", "%33", "%33, %34, %35, %36")
