@@ -13,22 +13,20 @@
 namespace stretto::cuda {
 namespace {
 
+// Splits cost time when rows are many, so there are no more than it takes to make them short.
 constexpr int kMaxSplits = 4;
 constexpr int kMinSplitBlocks = 8;
 constexpr int kShortSplitBlocks = 22;
-constexpr int kSplitPercent = 100;
 
-// Narrow tiles take under half of a multiprocessor's shared memory, so that two kernels overlap.
-constexpr int kMaxNarrowRows = 64;
-constexpr int kNarrowSharedBytes = 190000;
-constexpr int kNarrowBlocks = 1;
-constexpr int kAheadBytes = 4000000;
-constexpr int kForceRows = 0;
-constexpr int kForceSpread = 0;
-constexpr int kPairBytes = 112640;
-constexpr int kMaxStages = 32;
-constexpr int kReleaseAt = 1;
-constexpr int kEvict = 1;
+constexpr int kMaxNarrowRows = 64;  // Up to here a product waits for memory rather than for the tensor cores.
+
+// Shared memory for a narrow tile on sm_90. Blocks that start early go wherever there is room, so a block that should
+// have its multiprocessor to itself takes over half, and leaves enough for a norm or for attention.
+constexpr int kLoneSharedBytes = 186 * 1024;
+constexpr int kPairedSharedBytes = 110 * 1024;
+constexpr int kPairedQuantizedSharedBytes = 72 * 1024;
+
+constexpr int kLookaheadBytes = 4'000'000;
 
 struct Tiling {
   int tile_rows = 0;
@@ -59,14 +57,11 @@ Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows
   double best_cycles = std::numeric_limits<double>::infinity();
   for (const int tile_rows : tile_row_choices(device)) {
     if (tile_rows < std::min(rows, 32)) continue;
-    if (kForceRows > 0 && rows > 64 && tile_rows != kForceRows) continue;
     const int spread_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
     const bool may_spread = weights.splits > 1 && tile_rows <= kMaxSpreadRows &&
-                            spread_items <= device.multiprocessors * (tile_rows <= 32 ? 2 : 1) &&
-                            spread_items * kTileRows * tile_rows <= kCounters;
+                            spread_items <= device.multiprocessors && spread_items * kTileRows * tile_rows <= kCounters;
     for (const bool spread : {false, true}) {
       if (spread && !may_spread) continue;
-      if (may_spread && kForceSpread == (spread ? 2 : 1) && rows > 64) continue;
       const double cycles = estimate_cycles(device, weights, rows, {tile_rows, spread});
       if (cycles >= best_cycles) continue;
       best = {tile_rows, spread};
@@ -100,6 +95,20 @@ CUtensorMap map_rows(const Rows& x, int tile_rows) {
   return map;
 }
 
+// BF16 products gain nothing from it: their rings of stages hold long enough.
+Lookahead first_blocks(const Product& product, int grid) {
+  const PackedMatrix& weights = product.weights;
+  if (product.groups.groups != nullptr || weights.packing == Packing::kBf16) return {};
+  const int parts = product.spread ? weights.splits : 1;
+  const int items = std::min(weights.tiles * parts, ceil_div(grid, product.row_tiles));
+  return {.data = weights.data,
+          .items = items,
+          .depth = std::min(kLookaheadBytes / items / weights.block_bytes, weights.blocks / parts),
+          .blocks = weights.blocks,
+          .block_bytes = weights.block_bytes,
+          .splits = parts};
+}
+
 void launch_product(Queue& queue, const char* name, Product product, int tile_rows) {
   const Device& device = queue.device();
   const PackedMatrix& weights = product.weights;
@@ -112,7 +121,9 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
   const bool narrow = tile_rows <= kMaxNarrowRows;
   const int items = weights.tiles * product.row_tiles * (product.spread ? weights.splits : 1);
   const bool grouped = product.groups.groups != nullptr;
-  const bool paired = !device.hopper || (narrow && items > device.multiprocessors && (grouped || product.spread || kNarrowBlocks == 2));
+  // Two blocks on a multiprocessor hide each other's pauses: between short items, or for decoding 4-bit codes.
+  const bool pauses = grouped || weights.packing == Packing::kAffine4 || weights.packing == Packing::kNvfp4;
+  const bool paired = !device.hopper || (narrow && pauses && items > device.multiprocessors);
   const int most = device.multiprocessors * (paired ? 2 : 1);
   const int grid = ceil_div(items, ceil_div(items, most));
   Workspace workspace(queue);
@@ -127,22 +138,11 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
     const auto kernel = sm80_product_kernel(weights.packing, tile_rows);
     return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, product);
   }
-  const int shared_bytes = paired ? kPairBytes : narrow ? kNarrowSharedBytes : device.shared_bytes;
-  product.stages = std::min(shared_bytes / (stage + kSm90BarrierBytes), kMaxStages);
-  product.release_at = kReleaseAt;
-  product.evict = kEvict && (product.row_tiles == 1 || product.groups.groups != nullptr) && narrow;
-  Lookahead start;
-  if (!grouped) {
-    const int parts = product.spread ? weights.splits : 1;
-    const int first_items = std::min(weights.tiles * parts, ceil_div(grid, product.row_tiles));
-    start = {.data = weights.data,
-             .items = first_items,
-             .depth = std::min(kAheadBytes / first_items / weights.block_bytes, weights.blocks / parts),
-             .blocks = weights.blocks,
-             .block_bytes = weights.block_bytes,
-             .splits = parts};
-  }
-  queue.recorded().amend_marked(start);
+  int shared_bytes = narrow ? kLoneSharedBytes : device.shared_bytes;
+  if (paired) shared_bytes = weights.packing == Packing::kBf16 ? kPairedSharedBytes : kPairedQuantizedSharedBytes;
+  product.stages = shared_bytes / (stage + kSm90BarrierBytes);
+  product.reads_once = narrow && (grouped || product.row_tiles == 1);
+  queue.recorded().amend_marked(first_blocks(product, grid));
   const auto kernel = sm90_product_kernel(weights.packing, tile_rows);
   queue.launch(name, kernel.function, grid, kernel.threads, product.stages * (stage + kSm90BarrierBytes), product,
                map_rows(product.x, tile_rows));
@@ -156,7 +156,7 @@ bool is_aligned_operand(const Rows& x) {
 }
 
 int choose_splits(const Device& device, const PackedMatrix& weights) {
-  const int filling = device.multiprocessors * kSplitPercent / 100 / weights.tiles;
+  const int filling = device.multiprocessors / weights.tiles;
   const int worthwhile = std::max(filling / 2, ceil_div(weights.blocks, kShortSplitBlocks));
   const int wanted = std::min({filling, worthwhile, weights.blocks / kMinSplitBlocks});
   return std::clamp(wanted, 1, kMaxSplits);

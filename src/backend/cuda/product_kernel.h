@@ -17,7 +17,7 @@ struct Lookahead {
   int blocks = 0;
   int block_bytes = 0;
   int splits = 1;
-  int padding = 0;
+  int padding = 0;  // Spelled out, since launches are compared by their bytes.
 };
 
 // Blocks of threads take items in turn. An item is a tile of weights times a tile of rows: over all the matrix's
@@ -34,9 +34,8 @@ struct Product {
   bool paired_out = false;  // Whether neighbouring outputs can be stored as one.
   bool spread = false;
   float* partials = nullptr;  // A tile of sums for each block of threads; in Queue::counters if spread.
-  int stages = 0;           // Blocks in shared memory.
-  int release_at = 0;
-  int evict = 0;
+  int stages = 0;             // Blocks in shared memory.
+  bool reads_once = false;    // Whether L2 should drop the weights first.
 };
 
 // A stage of shared memory holds a block of weights and then a block of x, each aligned for its swizzle.

@@ -61,7 +61,9 @@ __global__ void __launch_bounds__(kTileThreads) product_kernel(const __grid_cons
   constexpr int kStages = sm80_stages(kRows);
   begin_kernel();
   const PackedMatrix& weights = product.weights;
-  const auto stage = [&](int block) { return shared_address(shared) + block % kStages * stage_bytes(weights.block_bytes, kRows); };
+  const auto stage = [&](int block) {
+    return shared_address(shared) + block % kStages * stage_bytes(weights.block_bytes, kRows);
+  };
   const int items = count_items(product);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item = find_item<kRows>(product, index);

@@ -87,13 +87,11 @@ __device__ __forceinline__ void fill_stages(const Product& product, Ring& ring, 
 template <int kRows>
 __device__ void copy_weights(const Product& product, Ring ring) {
   const PackedMatrix& weights = product.weights;
-  const uint64_t policy = cache_policy(product.evict);
-  if (product.release_at == 0) release_next_kernel();
+  const uint64_t policy = cache_policy(product.reads_once);
   if (product.groups.groups != nullptr) await_inputs();
   fill_stages<kRows>(product, ring, weights.block_bytes, [&](const Item& item, int block) {
     copy_bulk(ring.weights(), block_data(weights, item.tile, block), weights.block_bytes, ring.full(), policy);
   });
-  release_next_kernel();
   prefetch(product.next);
 }
 
@@ -101,7 +99,7 @@ template <int kRows>
 __device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring ring) {
   prefetch_map(x_map);
   await_inputs();
-  if (product.release_at == 1) release_next_kernel();
+  release_next_kernel();  // No sooner, or waiting kernels would pile up and take the room of running ones.
   fill_stages<kRows>(product, ring, box_rows(product.x, kRows) * kRowBytes, [&](const Item& item, int block) {
     copy_box(ring.x(), x_map, item.first_row, block * kBlockColumns, ring.full());
   });
@@ -141,7 +139,8 @@ __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ri
     ring.await_full();
     Block block{Codes<kPacking>(weights, ring.weights())};
     const int lane = threadIdx.x % kWarpSize;
-    for (int half = 0; half < 2; ++half) load_matrices(block.x[half], ring.x() + swizzled(lane % 8, 4 * half + lane / 8));
+    for (int half = 0; half < 2; ++half)
+      load_matrices(block.x[half], ring.x() + swizzled(lane % 8, 4 * half + lane / 8));
     __syncwarp();
     free_stage(ring.free());
     ring.advance();
@@ -167,8 +166,8 @@ __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ri
 
 // Decodes each block into one of two sets of registers while the tensor cores read the other.
 template <Packing kPacking, bool kF16Scales, int kRuns>
-  requires(kRuns > 1)
-__device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, float (&sums)[kRuns][4]) {
+requires(kRuns > 1) __device__ __forceinline__
+    void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, float (&sums)[kRuns][4]) {
   const auto decode = [](const Codes<kPacking>& codes, Operands& operands) {
     codes.template decode<kF16Scales>(operands);
     for (uint32_t(&step)[4] : operands) asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));

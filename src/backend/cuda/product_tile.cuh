@@ -118,7 +118,7 @@ __device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, flo
 template <int kRows, int kTileRuns>
 __device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count) {
   constexpr int kRuns = kRows / 8;
-  constexpr int kTiles = kRows == 32 ? 2 : 4;  // As many as there are registers for.
+  constexpr int kTiles = kRows >= 32 ? 2 : 4;  // As many as there are registers for.
   constexpr int kBatch = kTiles * kRuns;
 #pragma unroll 1
   for (; count > 0; count -= kTiles, from += kTiles * kTileRuns * kTileThreads) {
@@ -225,7 +225,8 @@ __device__ __forceinline__ void store_outputs(const Product& product, const Item
 // The splits of a spread tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
 // and finishes a share of the rows.
 template <int kRows>
-__device__ __forceinline__ void finish_spread(const Product& product, Item item, float2 row_scales, const Sums<kRows>& sums) {
+__device__ __forceinline__ void finish_spread(const Product& product, Item item, float2 row_scales,
+                                              const Sums<kRows>& sums) {
   const int first_of_thread = 2 * (threadIdx.x % 4);
   send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(product, blockIdx.x));
 
