@@ -1,6 +1,7 @@
 #include "models/config_keys.h"
 
 #include "base/error.h"
+#include "checkpoint/names.h"
 
 namespace stretto {
 namespace {
@@ -16,7 +17,7 @@ Activation read_activation(const Config& config, Activation fallback) {
   if (name.empty()) return fallback;
   if (name == "silu" || name == "swish") return Activation::kSilu;
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGeluTanh;
-  fail("{}: activation '{}' is not supported; expected silu or gelu_pytorch_tanh", config.name(), name);
+  fail("{}: activation '{}' is not supported; expected silu or gelu_pytorch_tanh", config.name(), printable(name));
 }
 
 AttentionShape checked_attention_shape(const Config& config, int heads, int kv_heads, int head_size) {
@@ -27,7 +28,6 @@ AttentionShape checked_attention_shape(const Config& config, int heads, int kv_h
     fail("{}: head size {} is not supported; expected a multiple of 8 up to {}", config.name(), head_size,
          kMaxHeadSize);
   }
-  if (heads > 1024) fail("{}: {} attention heads are not supported; expected at most 1024", config.name(), heads);
   return {heads, kv_heads, head_size};
 }
 
@@ -55,7 +55,8 @@ std::vector<bool> read_full_layers(const Config& config, int layers, std::string
   }
   for (const std::string& type : *types) {
     if (type != "full_attention" && type != other) {
-      fail("{}: layer type '{}' is not supported; expected full_attention or {}", config.name(), type, other);
+      fail("{}: layer type '{}' is not supported; expected full_attention or {}", config.name(), printable(type),
+           other);
     }
     full.push_back(type != other);
   }

@@ -21,39 +21,78 @@ std::vector<int> default_layer_ids(int target_layers, int count) {
   return ids;
 }
 
+// Trainers differ on where they write a setting: in `dflash_config`, beside the layer's sizes, or at the top.
+Config holder_of(const Config& config, std::string_view key) {
+  for (const Config& nested : {config.child("dflash_config"), drafter_layer_config(config)}) {
+    if (nested.has(key)) return nested;
+  }
+  return config;
+}
+
+template <class T>
+std::optional<T> find_setting(const Config& config, std::string_view key) {
+  return holder_of(config, key).find<T>(key);
+}
+
+int size_setting(const Config& config, std::string_view key, int fallback) {
+  return holder_of(config, key).size(key, fallback);
+}
+
+// Unless the config says otherwise, sliding layers were trained causal within the block, and full layers were not.
+bool is_causal(const Config& config, bool sliding) {
+  if (sliding && find_setting<bool>(config, "sliding_window_non_causal") == true) return false;
+  return find_setting<bool>(config, "is_causal").value_or(find_setting<bool>(config, "causal").value_or(sliding));
+}
+
+KeyRule key_rule(const Config& config, bool sliding, int group) {
+  KeyRule rule{.group = group, .causal = is_causal(config, sliding)};
+  if (sliding || find_setting<bool>(config, "use_swa") == true) {
+    const char* key = find_setting<int>(config, "swa_window_size") ? "swa_window_size" : "sliding_window";
+    rule.window = holder_of(config, key).size(key);
+    rule.strict_window = rule.causal;
+  }
+  // A block sees window - 1 rows of context, and `draft_window_size` counts those.
+  if (find_setting<int>(config, "draft_window_size").value_or(0) != 0) {
+    const int window = size_setting(config, "draft_window_size", 0) + 1;
+    rule.window = rule.window > 0 ? std::min(rule.window, window) : window;
+  }
+  return rule;
+}
+
 class Dflash final : public DraftModel {
  public:
   Dflash(Loader& loader, const Config& config, const Config& layer, const std::string& prefix, Target& target)
       : config_(LlamaConfig::read(
             layer, {.attention = {.qk_norm = loader.weights.has(prefix + "layers.0.self_attn.q_norm.weight") ||
                                              layer.get<std::string>("model_type", "qwen3") == "qwen3"}})),
-        vocabulary_(loader, prefix, config, config_.hidden_size, target,
-                    config.has("draft_vocab_size") && loader.weights.has("lm_head.weight")) {
+        vocabulary_(loader, prefix, config, config_.hidden_size, target, loader.weights.has("lm_head.weight")) {
     const bool speculators = config.has("speculators_model_type");
     const Config own = speculators ? config : config.child("dflash_config");
     const int target_layers = target.traits().layers;
     check_fit(config, "num_target_layers", config.size("num_target_layers", target_layers), target_layers);
     const auto ids = speculators ? config.get<std::vector<int>>("aux_hidden_state_layer_ids")
                                  : own.get("target_layer_ids", default_layer_ids(target_layers, config_.layers));
-    const bool predicts_next = config.get<bool>("sample_from_anchor", false);
-    const int block_size = own.size("block_size", config.size("block_size", 16)) + predicts_next;
+    const bool predicts_next = find_setting<bool>(config, "sample_from_anchor").value_or(false);
+    const int block_size = size_setting(config, "block_size", 16) + predicts_next;
     traits_ = {.kind = DraftKind::kDflash,
                .style = DraftStyle::kBlock,
                .feature_width = tap_layers(target, config, ids, speculators ? 0 : 1),
-               .block_size = std::min(block_size, config.size("runtime_block_size", block_size)),
+               .block_size = std::min(block_size, size_setting(config, "runtime_block_size", block_size)),
                .mask_token = own.get<int>("mask_token_id"),
                .predicts_next = predicts_next};
     traits_.max_block_size = traits_.block_size;
     check_token(own, "mask_token_id", traits_.mask_token, target.traits().vocab_size);
     embedding_scale_ = speculators ? 1 : target.traits().embedding_scale;
-    soft_cap_ = config.get<double>("final_logit_softcapping", own.get<double>("final_logit_softcapping", 0));
+    soft_cap_ = find_setting<double>(config, "final_logit_softcapping").value_or(0);
 
     fc_ = loader.matrix(prefix + "fc", config_.hidden_size, traits_.feature_width);
     hidden_norm_ = loader.norm(prefix + "hidden_norm", config_.hidden_size);
-    full_ = read_full_layers(layer, config_.layers, "sliding_attention", 1);
+    full_ = read_full_layers(holder_of(config, "layer_types"), config_.layers, "sliding_attention", 1);
     for (int i = 0; i < config_.layers; ++i) {
       std::optional<AttentionKind>& kind = kinds_[full_[i]];
-      if (!kind) kind = config_.attention_kind(loader, layer, key_rule(config, layer, full_[i]));
+      if (!kind)
+        kind = config_.attention_kind(loader, layer,
+                                      key_rule(config, !full_[i], static_cast<int>(cache_layout_.groups.size())));
       layers_.emplace_back(loader, strformat("{}layers.{}.", prefix, i), config_,
                            kind->add_layer(loader.backend, cache_layout_));
     }
@@ -95,20 +134,6 @@ class Dflash final : public DraftModel {
   }
 
  private:
-  KeyRule key_rule(const Config& config, const Config& layer, bool full) const {
-    // A block sees window - 1 rows of context, and `draft_window_size` counts those.
-    const int draft_window =
-        config.child("dflash_config").size("draft_window_size", config.size("draft_window_size", 0));
-    KeyRule rule{.group = static_cast<int>(cache_layout_.groups.size()),
-                 .window = draft_window > 0 ? draft_window + 1 : 0};
-    if (full) return rule;
-    rule.window = std::min(layer.size("sliding_window"), rule.window > 0 ? rule.window : layer.size("sliding_window"));
-    // Sliding layers are trained causal within the block, unless the config says otherwise.
-    rule.causal = !config.get<bool>("sliding_window_non_causal", false) && config.get<bool>("is_causal", true);
-    rule.strict_window = rule.causal;
-    return rule;
-  }
-
   LlamaConfig config_;
   DraftVocabulary vocabulary_;
   float embedding_scale_;

@@ -94,6 +94,7 @@ class Gemma final : public Target {
       : config_(GemmaConfig::read(text, layout.diffusion)) {
     traits_.layers = config_.layers;
     traits_.hidden_size = config_.hidden_size;
+    traits_.max_context = 131072;
     traits_.embedding_scale = std::sqrt(static_cast<float>(config_.hidden_size));
     load_vocabulary(loader, text, layout.text, "lm_head", text.get<bool>("tie_word_embeddings", true));
     if (config_.per_layer_input_size > 0) per_layer_inputs_.emplace(loader, layout.text, config_, text);
@@ -108,11 +109,15 @@ class Gemma final : public Target {
             loader.scalar(strformat("model.encoder.language_model.layers.{}.layer_scalar", i)));
       }
     }
-    if (config.child("vision_config").has("hidden_size")) {
+    // Text-only conversions drop the tower, and may keep its config.
+    const bool dropped =
+        loader.weights.has_prefix(layout.text) && !loader.weights.has_prefix(layout.vision + "vision_tower.");
+    if (config.child("vision_config").has("hidden_size") && !dropped) {
       vision_ = std::make_unique<VisionTower>(loader, layout.vision, config, traits_);
     }
     loader.weights.skip([&](std::string_view tensor) {
-      return tensor.starts_with(layout.vision + "audio_tower.") || tensor.starts_with(layout.vision + "embed_audio.");
+      return tensor.starts_with(layout.vision + "audio_tower.") || tensor.starts_with(layout.vision + "embed_audio.") ||
+             (layout.diffusion && tensor.starts_with("model.encoder.language_model."));  // Copies of tied weights.
     });
   }
 
@@ -184,6 +189,9 @@ std::unique_ptr<Target> load_gemma4(Loader& loader, const Config& config) {
 }
 
 std::unique_ptr<Target> load_diffusion_gemma(Loader& loader, const Config& config) {
+  if (!config.get<bool>("tie_word_embeddings", true)) {
+    fail("{}: tie_word_embeddings is false, but an encoder with weights of its own is not supported", config.name());
+  }
   const Layout layout{.diffusion = true, .text = "model.decoder.", .vision = "model.encoder."};
   return std::make_unique<Gemma>(loader, config, text_config(config), layout);
 }

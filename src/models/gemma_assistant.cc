@@ -32,6 +32,8 @@ class GemmaAssistant final : public DraftModel {
     for (int i = 0; i < config_.layers; ++i) {
       const bool full = config_.full[i];
       const KeySource keys = borrowed_keys(text, full);
+      AttentionShape& shape = full ? config_.full_shape : config_.sliding_shape;
+      shape = checked_attention_shape(text, shape.heads, keys.kv_heads, shape.head_size);  // It has none of its own.
       if (!kinds_[full]) kinds_[full] = config_.attention_kind(loader, text, !full, {.group = keys.group});
       layers_.emplace_back(loader, strformat("model.layers.{}.", i), config_, i, keys.layer_offset);
     }
@@ -76,7 +78,6 @@ class GemmaAssistant final : public DraftModel {
     const std::optional<KeySource> keys = target_.last_keys(!full);
     if (!keys) fail("the drafter does not fit the model: it reads the keys of a Gemma 4 model's layers");
     const AttentionShape& shape = full ? config_.full_shape : config_.sliding_shape;
-    check_fit(text, "number of key-value heads", shape.kv_heads, keys->kv_heads);
     check_fit(text, "head size", shape.head_size, keys->head_size);
     if (!full) check_fit(text, "sliding_window", config_.window, keys->window);
     return *keys;

@@ -8,6 +8,9 @@
 namespace stretto {
 namespace {
 
+constexpr std::string_view kDefaultRope =
+    R"({"sliding_attention": {}, "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})";
+
 // Recent transformers writes the full layers' sizes as overrides by layer index, in place of the `global_` keys.
 Config full_layer_overrides(const Config& text, const std::vector<bool>& full) {
   const Config all = text.child("per_layer_config");
@@ -31,6 +34,9 @@ GemmaConfig GemmaConfig::read(const Config& text, bool diffusion) {
   config.soft_cap = text.get<double>("final_logit_softcapping", diffusion ? 30 : 0);
   config.activation = read_activation(text, Activation::kGeluTanh);
   if (text.get<bool>("attention_bias", false)) fail("{}: attention_bias is not supported", text.name());
+  if (text.get<std::string>("use_bidirectional_attention", "vision") != "vision") {
+    fail("{}: use_bidirectional_attention is supported only as null or vision", text.name());
+  }
 
   config.full = read_full_layers(text, config.layers, "sliding_attention", 6);
   if (!text.has("layer_types")) config.full.back() = true;
@@ -65,8 +71,9 @@ GemmaConfig GemmaConfig::read(const Config& text, bool diffusion) {
 AttentionKind GemmaConfig::attention_kind(Loader& loader, const Config& text, bool sliding, KeyRule rule) const {
   const AttentionShape& shape = sliding ? sliding_shape : full_shape;
   const char* name = sliding ? "sliding_attention" : "full_attention";
-  const Config parameters = text.child("rope_parameters").child(name);
-  if (!text.child("rope_parameters").has(name)) fail("{}: rope_parameters.{} is missing", text.name(), name);
+  const Config all = text.has("rope_parameters") ? text.child("rope_parameters") : Config::parse(kDefaultRope, "");
+  if (!all.has(name)) fail("{}: rope_parameters.{} is missing", text.name(), name);
+  const Config parameters = all.child(name);
   rule.window = sliding ? window : 0;
   return {shape, rule, Rope(loader, read_rope(text, parameters, shape.head_size, sliding ? 1e4 : 1e6)), 1, epsilon};
 }
@@ -101,7 +108,7 @@ GemmaLayer::GemmaLayer(Loader& loader, const std::string& prefix, const GemmaCon
                 loader.matrix(prefix + "router.proj", config.experts, width),
                 loader.vector(prefix + "router.per_expert_scale", config.experts),
                 loader.norm(prefix + "pre_feedforward_layernorm_2", width),
-                load_experts(loader, prefix + "experts.", config.experts, width, config.expert_size, activation_),
+                load_experts(loader, prefix, config.experts, width, config.expert_size, activation_),
                 loader.norm(prefix + "post_feedforward_layernorm_2", width)};
   }
   if (config.per_layer_input_size > 0) {

@@ -212,8 +212,12 @@ void Mlp::forward(Pass& pass, const Rows& x, const Rows& out, bool accumulate) c
   pass.backend.matmul({.x = inner, .weights = down_.get(), .out = out, .accumulate = accumulate});
 }
 
-std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& prefix, int count, int hidden_size,
+std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& parent, int count, int hidden_size,
                                          int intermediate_size, Activation activation) {
+  std::string prefix = parent + "experts.";
+  for (const char* converted : {"switch_mlp.", "experts.switch_glu."}) {
+    if (loader.weights.has_prefix(parent + converted)) prefix = parent + converted;
+  }
   std::vector<ExpertSource> experts;
   if (loader.weights.has_prefix(prefix + "0.")) {
     for (int expert = 0; expert < count; ++expert) {
@@ -222,11 +226,16 @@ std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& pref
     }
     return loader.experts(experts);
   }
-  const WeightView gate_up = loader.weights.stack(prefix + "gate_up_proj", count, 2 * intermediate_size, hidden_size);
+  // Where gate and up share a stack, each expert's gate rows come first.
+  const bool fused = !loader.weights.has_prefix(prefix + "gate_proj");
+  const int step = (fused ? 2 : 1) * intermediate_size;
+  const WeightView gate =
+      loader.weights.stack(prefix + (fused ? "gate_up_proj" : "gate_proj"), count, step, hidden_size);
+  const WeightView up = fused ? gate : loader.weights.stack(prefix + "up_proj", count, step, hidden_size);
   const WeightView down = loader.weights.stack(prefix + "down_proj", count, hidden_size, intermediate_size);
   for (int expert = 0; expert < count; ++expert) {
-    experts.push_back({{.parts = {gate_up.row_range((2 * expert + 1) * intermediate_size, intermediate_size)},
-                        .gate_parts = {gate_up.row_range(2 * expert * intermediate_size, intermediate_size)},
+    experts.push_back({{.parts = {up.row_range((expert + 1) * step - intermediate_size, intermediate_size)},
+                        .gate_parts = {gate.row_range(expert * step, intermediate_size)},
                         .activation = activation},
                        {.parts = {down.row_range(expert * hidden_size, hidden_size)}}});
   }

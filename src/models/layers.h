@@ -118,8 +118,8 @@ class Mlp {
   std::unique_ptr<Matrix> down_;
 };
 
-// `<prefix>gate_up_proj` and `down_proj` as stacks, or a module for each expert under `<prefix><index>.`.
-std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& prefix, int count, int hidden_size,
+// From `<parent>experts.`, as stacks or as a module for each expert, or from the stacks of an MLX conversion.
+std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& parent, int count, int hidden_size,
                                          int intermediate_size, Activation activation);
 
 }  // namespace stretto

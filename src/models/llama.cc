@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/names.h"
 #include "checkpoint/weight_files.h"
 #include "models/llama_layer.h"
 
@@ -93,7 +94,8 @@ std::unique_ptr<Target> load_qwen3(Loader& loader, const Config& config) {
 std::unique_ptr<Target> load_nemotron(Loader& loader, const Config& config, const std::filesystem::path& folder) {
   const auto paradigm = config.get<std::string>("dlm_paradigm", "bidirectional");
   if (paradigm != "bidirectional" && paradigm != "autoregressive") {
-    fail("{}: dlm_paradigm '{}' is not supported; expected bidirectional or autoregressive", config.name(), paradigm);
+    fail("{}: dlm_paradigm '{}' is not supported; expected bidirectional or autoregressive", config.name(),
+         printable(paradigm));
   }
   const bool from_mlx = loader.weights.has_prefix("language_model.");
   const Layout layout{

@@ -39,7 +39,7 @@ LlamaConfig LlamaConfig::read(const Config& config, const LlamaConfig& defaults)
 }
 
 AttentionKind LlamaConfig::attention_kind(Loader& loader, const Config& config, const KeyRule& rule) const {
-  Rope rope(loader, read_rope(config, rope_parameters(config), shape.head_size, default_theta));
+  Rope rope(loader, read_rope(config, rope_parameters(config), shape.head_size, default_theta, default_rotary_share));
   return {shape, rule, std::move(rope), 1 / std::sqrt(static_cast<float>(shape.head_size)), epsilon};
 }
 
@@ -54,8 +54,7 @@ FeedForward::FeedForward(Loader& loader, const std::string& prefix, const LlamaC
     return;
   }
   router_ = loader.matrix(mlp + "gate", config.experts, config.hidden_size);
-  experts_ =
-      load_experts(loader, mlp + "experts.", config.experts, config.hidden_size, config.expert_size, config.activation);
+  experts_ = load_experts(loader, mlp, config.experts, config.hidden_size, config.expert_size, config.activation);
   if (config.shared_expert_size > 0) {
     mlp_.emplace(loader, mlp + "shared_expert.", config.hidden_size, config.shared_expert_size, config.activation);
     shared_gate_ = loader.matrix(mlp + "shared_expert_gate", 1, config.hidden_size);

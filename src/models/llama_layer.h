@@ -15,6 +15,7 @@ struct LlamaConfig {
   AttentionShape shape;
   float epsilon = 1e-6F;
   double default_theta = 1e4;
+  double default_rotary_share = 1;
   Activation activation = Activation::kSilu;
   SelfAttentionOptions attention;
 

@@ -9,10 +9,13 @@
 namespace stretto {
 namespace {
 
+bool is_converted(const Weights& weights) { return weights.has_prefix("language_model.model."); }
+
 // Published checkpoints store a norm's weight less 1; MLX conversions have added it already.
 LlamaConfig read_config(const Config& text, bool converted) {
   return LlamaConfig::read(
       text, {.shape = {.head_size = 256},
+             .default_rotary_share = 0.25,
              .attention = {.qk_norm = true, .norm_offset = converted ? 0.0F : 1.0F, .output_gate = true}});
 }
 
@@ -25,8 +28,7 @@ DeltaNetShape read_delta_net_shape(const Config& text) {
       fail("{}: linear head size {} is not supported; expected a multiple of 32 up to 256", text.name(), size);
     }
   }
-  if (shape.conv_size > 8) fail("{}: linear_conv_kernel_dim {} is more than 8", text.name(), shape.conv_size);
-  if (shape.value_heads % shape.key_heads != 0 || shape.value_heads > 1024) {
+  if (shape.value_heads % shape.key_heads != 0) {
     fail("{}: {} linear value heads on {} key heads are not supported", text.name(), shape.value_heads,
          shape.key_heads);
   }
@@ -104,6 +106,7 @@ class Qwen35 final : public Target {
         find_prefix(loader.weights, {"language_model.model.", "model.language_model.", "model."});
     traits_.layers = config_.layers;
     traits_.hidden_size = config_.hidden_size;
+    traits_.max_context = 32768;
     const bool tied = config.get<bool>("tie_word_embeddings", text.get<bool>("tie_word_embeddings", false));
     load_vocabulary(loader, text, prefix, converted ? "language_model.lm_head" : "lm_head", tied);
 
@@ -122,8 +125,9 @@ class Qwen35 final : public Target {
     }
     if (cache_layout_.groups.empty()) fail("{}: a model with no full_attention layer is not supported", text.name());
     norm_ = loader.norm(prefix + "norm", config_.hidden_size, config_.attention.norm_offset);
-    loader.weights.skip([](std::string_view tensor) {
-      return tensor.starts_with("model.visual.") || tensor.starts_with("vision_tower.");
+    loader.weights.skip([&](std::string_view tensor) {
+      return tensor.starts_with("model.visual.") || tensor.starts_with(prefix + "visual.") ||
+             tensor.starts_with("vision_tower.") || tensor.starts_with("language_model.mtp.");
     });
   }
 
@@ -198,14 +202,13 @@ class MtpHead final : public DraftModel {
 }  // namespace
 
 std::unique_ptr<Target> load_qwen3_5(Loader& loader, const Config& config) {
-  const bool converted = loader.weights.has_prefix("language_model.model.");
-  return std::make_unique<Qwen35>(loader, config, text_config(config), converted);
+  return std::make_unique<Qwen35>(loader, config, text_config(config), is_converted(loader.weights));
 }
 
 std::unique_ptr<DraftModel> load_qwen3_5_mtp(Loader& loader, const Config& config, const Target& target) {
   const Config text = text_config(config);
   const bool split = !loader.weights.has_prefix("mtp.");
-  const LlamaConfig layer = read_config(text, split);
+  const LlamaConfig layer = read_config(text, split || is_converted(loader.weights));
   check_fit(text, "hidden_size", layer.hidden_size, target.traits().hidden_size);
   check_fit(text, "vocab_size", text.size("vocab_size"), target.traits().vocab_size);
   return std::make_unique<MtpHead>(loader, text, layer, split ? "" : "mtp.", target);

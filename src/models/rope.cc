@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "checkpoint/names.h"
 
 namespace stretto {
 namespace {
@@ -61,10 +62,18 @@ Config rope_parameters(const Config& config) {
   return config.child(config.has("rope_parameters") ? "rope_parameters" : "rope_scaling");
 }
 
-RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta) {
+double read_rope_theta(const Config& config, const Config& parameters, double fallback) {
+  const double theta = parameters.get("rope_theta", config.get("rope_theta", fallback));
+  if (theta <= 1) fail("{}: rope_theta is {}, but must be more than 1", config.name(), theta);
+  return theta;
+}
+
+RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta,
+                       double default_share) {
   const auto type = parameters.get<std::string>("type", parameters.get<std::string>("rope_type", "default"));
-  const double theta = positive(parameters, "rope_theta", positive(config, "rope_theta", default_theta));
-  const double share = positive(parameters, "partial_rotary_factor", positive(config, "partial_rotary_factor", 1));
+  const double theta = read_rope_theta(config, parameters, default_theta);
+  const double share =
+      positive(parameters, "partial_rotary_factor", positive(config, "partial_rotary_factor", default_share));
   const double factor = positive(parameters, "factor", 1);
   const int pairs = static_cast<int>(head_size * std::min(share, 2.0)) / 2;
   if (pairs < 1 || 2 * pairs > head_size) fail("{}: partial_rotary_factor {} is out of range", config.name(), share);
@@ -82,11 +91,15 @@ RopeSettings read_rope(const Config& config, const Config& parameters, int head_
     rope.magnitude = scale_yarn(parameters, factor, theta, frequencies);
   } else if (type != "default") {
     fail("{}: RoPE type '{}' is not supported; expected default, linear, llama3, yarn or proportional", config.name(),
-         type);
+         printable(type));
   }
   rope.frequencies.assign(frequencies.begin(), frequencies.end());
   rope.query_scale_beta = parameters.get<double>("llama_4_scaling_beta", 0);
   rope.query_scale_period = parameters.get<int>("original_max_position_embeddings", 0);
+  if (!std::isfinite(rope.magnitude) || !std::isfinite(rope.query_scale_beta) ||
+      !std::ranges::all_of(rope.frequencies, [](float frequency) { return std::isfinite(frequency); })) {
+    fail("{}: its scaling factors are out of range", parameters.name());
+  }
   return rope;
 }
 

@@ -23,7 +23,9 @@ struct RopeSettings {
 Config rope_parameters(const Config& config);
 
 // `config` supplies what `parameters` lacks, as old files keep `rope_theta` at the top.
-RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta);
+double read_rope_theta(const Config& config, const Config& parameters, double fallback);
+RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta,
+                       double default_share = 1);
 
 class Rope {
  public:

@@ -12,7 +12,12 @@ class ClippedLinear {
  public:
   ClippedLinear(Loader& loader, const std::string& module, int rows, int cols, bool clipped)
       : weights_(loader.matrix(module + ".linear", rows, cols)), clipped_(clipped) {
-    if (!clipped) return;
+    if (!clipped) {
+      loader.weights.skip([&](std::string_view tensor) {
+        return tensor.starts_with(module) && (tensor.ends_with("put_min") || tensor.ends_with("put_max"));
+      });
+      return;
+    }
     const auto bound = [&](const char* name) { return loader.weights.floats(module + name, {}).front(); };
     input_ = {bound(".input_min"), bound(".input_max")};
     output_ = {bound(".output_min"), bound(".output_max")};
@@ -103,7 +108,7 @@ VisionTower::VisionTower(Loader& loader, const std::string& prefix, const Config
   const int table_size = vision.size("position_embedding_size", 10240);
   patch_pixels_ = vision.size("patch_size", 16);
   pool_ = vision.size("pooling_kernel_size", 3);
-  if (patch_pixels_ > 64 || pool_ > 8) fail("{}: patch_size or pooling_kernel_size is too large", vision.name());
+  if (table_size < pool_) fail("{}: position_embedding_size is less than pooling_kernel_size", vision.name());
   epsilon_ = vision.get<double>("rms_norm_eps", 1e-6);
   shape_ = checked_attention_shape(vision, heads, vision.size("num_key_value_heads", heads),
                                    vision.size("head_dim", width / heads));
@@ -113,20 +118,20 @@ VisionTower::VisionTower(Loader& loader, const std::string& prefix, const Config
     check_token(config, key, value, text.vocab_size);
     return value;
   };
-  const char* attention = text.canvas_length > 0 ? "vision" : "";
-  traits_ = {
-      .cell_pixels = patch_pixels_ * pool_,
-      .max_cells = config.size("vision_soft_tokens_per_image", vision.size("default_output_length", 280)),
-      .max_side_cells = table_size / pool_,
-      .placeholder = token("image_token_id", 258880),
-      .begin = token("boi_token_id", 255999),
-      .end = token("eoi_token_id", 258882),
-      .bidirectional = text_config(config).get<std::string>("use_bidirectional_attention", attention) == "vision"};
+  constexpr std::string_view kAttention = "use_bidirectional_attention";
+  const Config language = text_config(config);
+  traits_ = {.cell_pixels = patch_pixels_ * pool_,
+             .max_cells = config.size("vision_soft_tokens_per_image", vision.size("default_output_length", 280)),
+             .max_side_cells = table_size / pool_,
+             .placeholder = token("image_token_id", 258880),
+             .begin = token("boi_token_id", 255999),
+             .end = token("eoi_token_id", 258882),
+             .bidirectional = language.has(kAttention) || (text.canvas_length > 0 && !language.is_null(kAttention))};
 
   patch_projection_ = loader.matrix(tower + "patch_embedder.input_proj", width, 3 * patch_pixels_ * patch_pixels_);
   positions_ = loader.matrix(
       {.parts = {loader.weights.stack(tower + "patch_embedder.position_embedding_table", 2, table_size, width)}});
-  const double theta = vision.child("rope_parameters").get<double>("rope_theta", 100);
+  const double theta = read_rope_theta(vision, rope_parameters(vision), 100);
   std::vector<float> frequencies(shape_.head_size / 4);
   for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] = std::pow(theta, -1.0 * j / frequencies.size());
   frequencies_ = loader.floats(frequencies);
