@@ -11,7 +11,6 @@
 namespace stretto::cuda {
 namespace {
 
-constexpr int kTileWarps = kTileThreads / kWarpSize;
 constexpr int kWarpgroupThreads = 4 * kWarpSize;
 
 // Wide tiles need the registers of the copying threads, which only a whole warpgroup can give up.
@@ -22,6 +21,8 @@ constexpr int block_threads(int tile_rows) {
 constexpr int resident_blocks(int tile_rows) { return tile_rows <= 64 ? 2 : 1; }
 
 #if __CUDA_ARCH__ == 900
+
+constexpr int kTileWarps = kTileThreads / kWarpSize;
 
 // A place in the ring of stages. Each stage has a barrier that says it is full, and one that says it is free.
 class Ring {

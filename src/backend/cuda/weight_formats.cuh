@@ -158,8 +158,9 @@ __device__ __forceinline__ uint4 decode_chunk(const PackedMatrix& matrix, const 
     scales = reinterpret_cast<const uint32_t*>(plane)[row];
   }
   const auto pair = [&](int lane) {
-    return is_affine(kPacking) && matrix.f16_scales ? decode_pair<kPacking, true>(codes[lane * 4], scales, step, index)
-                                                    : decode_pair<kPacking, false>(codes[lane * 4], scales, step, index);
+    return is_affine(kPacking) && matrix.f16_scales
+               ? decode_pair<kPacking, true>(codes[lane * 4], scales, step, index)
+               : decode_pair<kPacking, false>(codes[lane * 4], scales, step, index);
   };
   return {pair(0), pair(1), pair(2), pair(3)};
 }
