@@ -47,7 +47,7 @@ inline constexpr AttentionTiling kAttentionTilings[] = {
 // short contexts need many of them to fill the GPU, and long ones would spend their bandwidth on partials.
 constexpr int chunk_keys(int key) {
   const int octave = std::bit_width(static_cast<unsigned>(key));
-  return key < 2048 ? 128 : 8 << octave / 2;
+  return 1 << std::max(7, octave / 2 + 3);
 }
 
 constexpr int chunk_start(int key) { return key & -chunk_keys(key); }
