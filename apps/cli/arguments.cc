@@ -182,6 +182,31 @@ void add_flags(CLI::App& app, ServeCommand& command) {
   add_request_flags(app, command.request);
 }
 
+void add_flags(CLI::App& app, BenchCommand& command) {
+  BenchOptions& bench = command.options;
+  const std::string group = app.option_defaults()->get_group();
+  const auto add_list = [&app](const char* name, auto& values, const char* help) {
+    app.add_option(name, values, help)->delimiter(',')->type_name("LIST");
+  };
+  app.add_option("--shape", bench.shape,
+                 "Random weights instead of a model: nemotron-3b, nemotron-8b, nemotron-14b, diffusion-gemma, "
+                 "qwen3-0.6b or qwen3-8b");
+  add_count(app, "--layers", bench.layers, 1, "Cut the shape down to this many layers", group);
+  add_count(app, "--experts", bench.experts, 1, "Limit the shape's routers to this many experts", group);
+  add_list("--sections", bench.sections, "Of passes, prefill, steps, speculation and methods");
+  add_list("--context", bench.contexts, "Tokens in the cache (default: 1024)");
+  add_list("--rows", bench.rows, "Rows in a pass, or left in a compact turbo step (default: 1,8,16,32)");
+  add_count(app, "--prefill", bench.prefill, 1, "Tokens in the prefill (default: 512)", group);
+  add_count(app, "--repeats", bench.repeats, 1, "Timed passes behind each median (default: 10)", group);
+  add_list("--requests", bench.requests, "Requests that speculate together (default: 1)");
+  add_list("--acceptance", bench.acceptances, "The scripted chance that a draft is right (default: 0,0.5,0.85)");
+  add_count(app, "--tokens", bench.tokens, 1, "Tokens in a reply (default: 512)", group);
+  app.add_option("-p,--prompt", bench.prompt, "The prompt for the methods (default: a text to edit)");
+  app.add_flag("--json", command.json, "Print one line of JSON");
+  app.add_option("-m,--model", bench.engine.model, kModelHelp)->group(kLoading);
+  add_load_flags(app, bench.engine);
+}
+
 void add_flags(CLI::App& app, InfoCommand& command) {
   app.add_option("MODEL,-m,--model", command.engine.model, kModelHelp)->required();
   app.add_flag("--json", command.json, "Print one line of JSON");
@@ -247,6 +272,7 @@ Command parse_arguments(int argc, const char* const* argv) {
   add_command<ChatCommand>(app, "chat", "Hold a conversation in the terminal", chosen);
   add_command<BatchCommand>(app, "batch", "Turn lines of JSON requests into lines of JSON results", chosen);
   add_command<ServeCommand>(app, "serve", "Serve the OpenAI API and a chat page over HTTP", chosen);
+  add_command<BenchCommand>(app, "bench", "Time passes and methods, beside this machine's limit", chosen);
   add_command<InfoCommand>(app, "info", "Describe a model without loading its weights", chosen);
   add_command<QuantizeCommand>(app, "quantize", "Write a quantized copy of a model", chosen);
   add_command<OptionsCommand>(app, "options", "List the request options as Markdown", chosen);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/server.h"
+#include "stretto/bench.h"
 #include "stretto/engine.h"
 #include "stretto/options.h"
 
@@ -62,6 +63,11 @@ struct ServeCommand {
   server::ServerOptions server;
 };
 
+struct BenchCommand {
+  BenchOptions options;
+  bool json = false;
+};
+
 struct InfoCommand {
   EngineOptions engine;
   bool json = false;
@@ -83,12 +89,13 @@ int run(const GenerateCommand& command);
 int run(const ChatCommand& command);
 int run(const BatchCommand& command);
 int run(const ServeCommand& command);
+int run(const BenchCommand& command);
 int run(const InfoCommand& command);
 int run(const QuantizeCommand& command);
 int run(const OptionsCommand& command);
 int run(const PrintCommand& command);
 
-using Command = std::variant<PrintCommand, GenerateCommand, ChatCommand, BatchCommand, ServeCommand, InfoCommand,
-                             QuantizeCommand, OptionsCommand>;
+using Command = std::variant<PrintCommand, GenerateCommand, ChatCommand, BatchCommand, ServeCommand, BenchCommand,
+                             InfoCommand, QuantizeCommand, OptionsCommand>;
 
 }  // namespace stretto::cli

@@ -127,10 +127,11 @@ void time_steps(const Rig& rig) {
     reject("rows is {}, but the canvas has {}", most, canvas);
   }
   // The canvas never settles, and no row of the turbo denoiser freezes.
-  Settings settings{.max_tokens = canvas,
-                    .sampling = {.temperature = 1},
-                    .canvas = {.steps = kWarmUpSteps + rig.options.repeats + 2, .full_canvas = true, .settled_entropy = 0},
-                    .turbo = {.monotone = false}};
+  Settings settings{
+      .max_tokens = canvas,
+      .sampling = {.temperature = 1},
+      .canvas = {.steps = kWarmUpSteps + rig.options.repeats + 2, .full_canvas = true, .settled_entropy = 0},
+      .turbo = {.monotone = false}};
   for (const int context : rig.options.contexts) {
     Session session(rig, {.prefix_cache = true}, context + canvas);
     const auto time = [&](const char* denoiser, int rows, DecoderFactory make) {

@@ -135,8 +135,8 @@ BenchReport make_report(const BenchOptions& options, const Results& results) {
                           format_bytes(results.memory.weights), random ? "random " : "", results.device,
                           results.read_bandwidth / 1e9));
   const auto cells = [&](const PassTime& pass) { return pass_cells(pass, results.read_bandwidth); };
-  report.add("passes", "Passes, every row scored (the floor is the time to read their weights and keys)", results.passes,
-             cells);
+  report.add("passes", "Passes, every row scored (the floor is the time to read their weights and keys)",
+             results.passes, cells);
   report.add("prefill", "Prefill", results.prefills, prefill_cells);
   report.add("steps", "Denoising steps (the floor is the time to read their weights and keys)", results.steps, cells);
   report.add("rounds", "Speculative rounds", results.rounds, round_cells);

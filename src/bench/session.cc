@@ -20,21 +20,6 @@ size_t peak_resident_bytes() {
 #endif
 }
 
-// A scheduler's prefix cache keeps to half of its pool, and here it must keep every prompt. The pool takes memory only
-// as it is used, so the limit can be doubled for prompts that are known to fit.
-Scheduler make_scheduler(LoadedModel& model, const SchedulerOptions& options, int tokens) {
-  const MemoryPlan plan = model.memory;
-  if (tokens > plan.max_context) reject("{} tokens do not fit in the model's context of {}", tokens, plan.max_context);
-  const size_t needed = model.cache_bytes_per_token(/*count_sliding=*/false) * options.parallel * tokens;
-  if (needed > plan.cache_bytes) {
-    fail("too little memory: {} requests of {} tokens need a KV cache of {}, and {} is left for it", options.parallel,
-         tokens, format_bytes(needed), format_bytes(plan.cache_bytes));
-  }
-  model.memory.cache_bytes *= 2;
-  const std::shared_ptr<void> restore(nullptr, [&](void* /*unused*/) { model.memory = plan; });
-  return {model, options};
-}
-
 }  // namespace
 
 void Rig::status(const std::string& text) const {
@@ -57,8 +42,21 @@ class Session::BenchJob final : public Job {
   DecoderFactory make_;
 };
 
-Session::Session(const Rig& rig, const SchedulerOptions& options, int tokens)
-    : rig_(rig), scheduler_(make_scheduler(rig.model, options, tokens)) {}
+Session::Session(const Rig& rig, const SchedulerOptions& options, int tokens) : rig_(rig) {
+  LoadedModel& model = rig.model;
+  const MemoryPlan plan = model.memory;
+  if (tokens > plan.max_context) reject("{} tokens do not fit in the model's context of {}", tokens, plan.max_context);
+  const size_t needed = model.cache_bytes_per_token(/*count_sliding=*/false) * options.parallel * tokens;
+  if (needed > plan.cache_bytes) {
+    fail("too little memory: {} requests of {} tokens need a KV cache of {}, and {} is left for it", options.parallel,
+         tokens, format_bytes(needed), format_bytes(plan.cache_bytes));
+  }
+  // The prefix cache keeps to half of the pool, and here it must keep every prompt. The pool takes memory only as it is
+  // used, so its limit can be doubled for prompts that are known to fit.
+  model.memory.cache_bytes *= 2;
+  scheduler_ = std::make_unique<Scheduler>(model, options);
+  model.memory = plan;
+}
 
 const Sequence& Session::add(const Settings& settings, int context, uint64_t seed, DecoderFactory make) {
   Prompt prompt;
@@ -67,7 +65,7 @@ const Sequence& Session::add(const Settings& settings, int context, uint64_t see
         static_cast<Token>(position_key(~seed, position, 0) % rig_.model.target->traits().vocab_size));
   }
   jobs_.push_back(std::make_shared<BenchJob>(settings, std::move(prompt), std::move(make)));
-  scheduler_.add(jobs_.back());
+  scheduler_->add(jobs_.back());
   return jobs_.back()->sequence;
 }
 
@@ -77,7 +75,7 @@ void Session::prefill() {
 
 double Session::step() {
   const Clock::time_point started = Clock::now();
-  scheduler_.step();
+  scheduler_->step();
   const double seconds = seconds_between(started, Clock::now());
   for (const auto& job : jobs_) {
     if (job->failure) std::rethrow_exception(job->failure);
@@ -97,10 +95,10 @@ void Session::clear() {
   for (const auto& job : jobs_) memory.cache = std::max(memory.cache, job->peak_cache_bytes);
   // A GPU gives no memory back while a scheduler lives, so what it holds now is its peak.
   const bool on_gpu = rig_.meter.operand() == Element::kBf16;
-  const size_t total = on_gpu ? rig_.free_bytes - std::min(rig_.free_bytes, rig_.meter.available_bytes())
-                              : peak_resident_bytes();
+  const size_t total =
+      on_gpu ? rig_.free_bytes - std::min(rig_.free_bytes, rig_.meter.available_bytes()) : peak_resident_bytes();
   memory.total = std::max(memory.total, total);
-  scheduler_.cancel_all();
+  scheduler_->cancel_all();
   jobs_.clear();
 }
 

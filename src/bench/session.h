@@ -32,7 +32,7 @@ class Session {
   // Its prompt is `context` random tokens, which depend on `seed` alone. The sequence lasts until `clear`.
   const Sequence& add(const Settings& settings, int context, uint64_t seed, DecoderFactory make = make_decoder);
 
-  bool idle() const { return scheduler_.idle(); }
+  bool idle() const { return scheduler_->idle(); }
   void prefill();  // Steps until every prompt is read.
   double step();   // Returns its seconds, and throws what a job failed with.
 
@@ -47,7 +47,7 @@ class Session {
 
   const Rig& rig_;
   std::vector<std::shared_ptr<BenchJob>> jobs_;
-  Scheduler scheduler_;
+  std::unique_ptr<Scheduler> scheduler_;
 };
 
 // Enough for scratch memory to grow, and for a GPU to see a pass recur and capture its graph.

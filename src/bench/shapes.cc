@@ -52,9 +52,10 @@ const Shape& find_shape(std::string_view name) {
 }
 
 Config make_config(const Shape& shape, int layers, std::string_view more_keys = "") {
-  return Config::parse(strformat(R"({{{}, {}, "num_hidden_layers": {}, "hidden_size": {}, "intermediate_size": {}{}}})",
-                                 shape.family, shape.own, layers, shape.hidden_size, shape.intermediate_size, more_keys),
-                       std::string(shape.name));
+  return Config::parse(
+      strformat(R"({{{}, {}, "num_hidden_layers": {}, "hidden_size": {}, "intermediate_size": {}{}}})", shape.family,
+                shape.own, layers, shape.hidden_size, shape.intermediate_size, more_keys),
+      std::string(shape.name));
 }
 
 // Gives the later experts router rows of zeros. Their logits are 0, which about half of the others' exceed.
