@@ -90,7 +90,10 @@ Cells round_cells(const RoundTimes& times) {
           {"block", "block", times.block},
           {"plain_ms", "plain ms", times.plain * 1e3},
           {"round_ms", "round ms", times.round * 1e3},
-          {"round_in_plain_steps", "in plain steps", times.round / times.plain}};
+          {"round_in_plain_steps", "in plain steps", times.round / times.plain},
+          {"chain_ms", "chain ms", number_or_null(times.chain * 1e3)},
+          {"tree_ms", "64-node tree ms", number_or_null(times.tree * 1e3)},
+          {"tree_in_chains", "in chains", times.chain > 0 ? Json(times.tree / times.chain) : Json()}};
 }
 
 Cells policy_cells(const PolicyRates& rates) {

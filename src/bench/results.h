@@ -31,6 +31,10 @@ struct RoundTimes {
   int block = 0;
   double plain = 0;
   double round = 0;  // With the whole block, and most drafts accepted.
+
+  // With the drafter's own drafts; 0 where it makes no trees.
+  double chain = 0;
+  double tree = 0;
 };
 
 // Rates are tokens per second, of all requests together.

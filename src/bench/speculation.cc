@@ -81,7 +81,7 @@ class Workload {
   }
 
   SpeculationSettings fixed(int block) const {
-    return {.kind = kind_, .policy = DraftPolicy::kFixed, .block_size = block};
+    return {.kind = kind_, .policy = DraftPolicy::kFixed, .block_size = block, .tree_size = 0};
   }
 
   // The first run must be a plain one, whose tokens the later ones draft and must arrive at.
@@ -166,16 +166,22 @@ void time_workload(const Rig& rig, const DrafterTraits& drafter, int requests, i
     if (block > std::max(2, drafter.max_block_size)) break;
     trials.push_back({block, workload.median_round(workload.fixed(block), 0, kTrialRounds)});
   }
-  const SpeculationSettings whole = workload.fixed(drafter.block_size);
-  rig.results.rounds.push_back({.requests = requests,
-                                .context = context,
-                                .block = drafter.block_size,
-                                .plain = plain.median_step,
-                                .round = workload.median_round(whole, kCostAcceptance, kCostRounds)});
+  SpeculationSettings whole = workload.fixed(drafter.block_size);
+  RoundTimes times{.requests = requests,
+                   .context = context,
+                   .block = drafter.block_size,
+                   .plain = plain.median_step,
+                   .round = workload.median_round(whole, kCostAcceptance, kCostRounds)};
+  if (drafter.kind == DraftKind::kDflash && requests == 1 && rig.model.target->cache_layout().state_bytes == 0) {
+    times.chain = workload.median_round(whole, std::nullopt, rig.options.repeats);
+    whole.tree_size = kMaxTreeNodes;
+    times.tree = workload.median_round(whole, std::nullopt, rig.options.repeats);
+  }
+  rig.results.rounds.push_back(times);
 
   for (const double acceptance : rig.options.acceptances) {
     workload.status(strformat("acceptance {}", acceptance));
-    const Run automatic = workload.run({.kind = drafter.kind}, acceptance);
+    const Run automatic = workload.run({.kind = drafter.kind, .tree_size = 0}, acceptance);
     PolicyRates rates{.requests = requests,
                       .context = context,
                       .acceptance = acceptance,
