@@ -3,3 +3,6 @@ stretto_layer(bench
   LINKS stretto_engine)
 # Nothing in these is timed, and optimizing the JSON library is slow.
 set_source_files_properties(methods.cc report.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(write_logits write_logits.cc)
+target_link_libraries(write_logits PRIVATE stretto_engine)

@@ -1,0 +1,126 @@
+#!/usr/bin/env python3
+"""Prints the CPU tables of docs/performance.md, with llama.cpp measured in turns on the same threads.
+
+Needs the packages of requirements/bench.txt.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import llama_peer
+from gguf_files import write_random_qwen3
+from harness import Cell, Results, make_parser, run_sections, stretto_bench, table
+
+# Stretto's format and llama.cpp's, for each section.
+FORMATS = {"bf16": ("none", "BF16"), "int8": ("int8", "Q8_0"), "int4": ("int4", "pure Q4_0")}
+ROWS = (1, 2, 4, 8, 16, 32)
+TABLE_ROWS = (1, 8, 16)
+PREFILL = 512
+PROMPT = "The capital of France is"
+START_TURNS = 9
+
+
+def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Results:
+    """Each turn is a run of Stretto and then one of llama.cpp. Every figure is the median of the turns."""
+    file = llama_peer.gguf_file(arguments, "qwen3-0.6b", write_random_qwen3, kind)
+    context, repeats = arguments.context, arguments.repeats
+    flags = {"shape": "qwen3-0.6b", "device": "cpu", "threads": arguments.threads, "quantize": quantize}
+    flags |= {"context": context, "rows": ",".join(map(str, ROWS)), "prefill": PREFILL, "repeats": repeats}
+    ours, theirs = [], []
+    for _ in range(arguments.turns):
+        ours.append(stretto_bench(arguments.build, **flags))
+        with llama_peer.Model(file, arguments.threads, context + PREFILL) as peer:
+            peer.decode(range(context), 0, 1)
+            passes = [peer.median_ms(rows, context, rows, 3, repeats) for rows in ROWS]
+            theirs.append([*passes, peer.median_ms(PREFILL, 0, 1, 1, min(repeats, 3))])
+
+    result: Results = ours[-1] | {"peer": f"{llama_peer.VERSION}, {kind}"}
+    result["read_gb_per_second"] = statistics.median(run["read_gb_per_second"] for run in ours)
+    for i, row in enumerate(result["passes"] + result["prefill"]):
+        turns = [(run["passes"] + run["prefill"])[i] for run in ours]
+        row |= {
+            key: statistics.median(turn[key] for turn in turns) for key, value in row.items() if type(value) is float
+        }
+        row["peer_ms"] = statistics.median(times[i] for times in theirs)
+    return result
+
+
+def time_start(arguments: argparse.Namespace) -> Results:
+    """Stretto's time is that of its whole process. llama.cpp's runs from loading to the token, inside this one."""
+    folder = llama_peer.smollm_folder(arguments.build)
+    file = llama_peer.smollm_file(arguments, folder, "BF16")
+    command = [arguments.build / "stretto", "generate", "--model", folder, "--raw", "--prompt", PROMPT]
+    command += ["--max-tokens", 1, "--device", "cpu", "--threads", arguments.threads]
+    ours, theirs = [], []
+    for _ in range(START_TURNS):
+        started = time.perf_counter()
+        subprocess.run([str(word) for word in command], check=True, capture_output=True)
+        ours.append(time.perf_counter() - started)
+        started = time.perf_counter()
+        with llama_peer.Model(file, arguments.threads, 512) as peer:
+            peer.decode(peer.tokenize(PROMPT), 0, 1)
+            peer.logits(1).argmax()
+            theirs.append(time.perf_counter() - started)
+    return {"ms": statistics.median(ours) * 1e3, "peer_ms": statistics.median(theirs) * 1e3}
+
+
+def time_turbo(arguments: argparse.Namespace) -> Any:
+    shape = {"shape": "diffusion-gemma", "layers": 6, "sections": "steps", "rows": "8,32,128", "repeats": 3}
+    return stretto_bench(arguments.build, device="cpu", threads=arguments.threads, context=arguments.context, **shape)
+
+
+def tables(results: Results) -> str:
+    def compare(weights: str, work: str, row: Results) -> list[Cell]:
+        share = f"{row['bandwidth_share']:.0%}" if row.get("rows") == 1 else None
+        return [weights, work, row["ms"], row["peer_ms"], row["peer_ms"] / row["ms"], share]
+
+    speeds, memory = [], []
+    for name, run in ((name, results[name]) for name in FORMATS if name in results):
+        weights = "BF16" if name == "bf16" else f"{name}, {FORMATS[name][1]}"
+        for row in (row for row in run["passes"] if row["rows"] in TABLE_ROWS):
+            speeds.append(compare(weights, "1 row" if row["rows"] == 1 else f"{row['rows']} rows", row))
+        speeds.append(compare(weights, f"prefill of {PREFILL}", run["prefill"][0]))
+        memory.append([name, run["device"], run["read_gb_per_second"], *run["memory"][0].values()])
+    if "start" in results:
+        speeds.append(compare("BF16", "start to first token, SmolLM2-135M", results["start"]))
+
+    steps = results.get("turbo", {}).get("steps", [])
+    turbo = [
+        [step["denoiser"], step["rows"], step["experts_mean"], step["ms"], step["ms"] / steps[1]["ms"]]
+        for step in steps
+    ]
+    return (
+        table("Qwen3-0.6B, ms", ["Weights", "Work", "Stretto", "llama.cpp", "Speed-up", "Share of bandwidth"], speeds)
+        + table(
+            "DiffusionGemma with six layers", ["Denoiser", "Rows", "Experts a layer", "ms", "Of a turbo step"], turbo
+        )
+        + table(
+            "Devices, and memory in GB",
+            ["Section", "Device", "Reads, GB/s", "Weights", "KV in use", "Peak", "Peak over both"],
+            memory,
+        )
+    )
+
+
+def main() -> int:
+    parser = make_parser(__doc__, "cpu", [*FORMATS, "start", "turbo"])
+    llama_peer.add_flags(parser)
+    parser.add_argument("--context", type=int, default=128, help="tokens in the cache before each pass")
+    parser.add_argument("--turns", type=int, default=3, help="runs of each engine")
+    parser.add_argument("--repeats", type=int, default=5, help="timed passes in each run")
+    arguments = parser.parse_args()
+    sections: dict[str, Callable[[], Any]] = {
+        name: partial(time_format, arguments, *pair) for name, pair in FORMATS.items()
+    }
+    sections |= {"start": partial(time_start, arguments), "turbo": partial(time_turbo, arguments)}
+    return run_sections(arguments, sections, tables)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""A peer: llama.cpp, through the C interface that the llama-cpp-python package binds.
+
+pip builds that package from source for this processor. LLAMA_CPP_LIB_PATH names another build of the same version.
+"""
+
+import argparse
+import ctypes
+import os
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import llama_cpp as llama
+import numpy as np
+from gguf_files import write_smollm
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VERSION = f"llama-cpp-python {llama.__version__}"
+
+# llama.cpp's usual Q4_0 file keeps the head in more bits. The pure one has 4.5 bits a weight throughout, as int4 does.
+FILE_TYPES = {
+    "Q8_0": (llama.LLAMA_FTYPE_MOSTLY_Q8_0, False),
+    "Q4_0": (llama.LLAMA_FTYPE_MOSTLY_Q4_0, False),
+    "pure Q4_0": (llama.LLAMA_FTYPE_MOSTLY_Q4_0, True),
+}
+
+llama.set_verbose(False)
+llama.llama_backend_init()
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for both engines")
+    parser.add_argument("--gguf", type=Path, help="the folder that keeps the GGUF files (default: gguf in --build)")
+
+
+def gguf_file(arguments: argparse.Namespace, name: str, write_bf16: Callable[[Path], None], kind: str) -> Path:
+    """Makes the file unless an earlier run did."""
+    path: Path = (arguments.gguf or arguments.build / "gguf") / f"{name}-{kind.replace(' ', '-')}.gguf"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".part")
+    if kind == "BF16":
+        write_bf16(unfinished)
+    else:
+        options = llama.llama_model_quantize_default_params()
+        options.ftype, options.pure = FILE_TYPES[kind]
+        source = gguf_file(arguments, name, write_bf16, "BF16")
+        if llama.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options)) != 0:
+            raise OSError(f"llama.cpp could not quantize {source}")
+    return unfinished.rename(path)
+
+
+def smollm_folder(build: Path) -> Path:
+    """Has Stretto fetch the model, and finds it in the Hub's cache."""
+    reply = [build / "stretto", "generate", "--model", SMOLLM, "--prompt", "Hi", "--max-tokens", "1"]
+    subprocess.run([str(word) for word in reply], check=True, capture_output=True)
+    home = Path(os.environ.get("HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"))
+    model = Path(os.environ.get("HF_HUB_CACHE", home / "hub")).expanduser() / f"models--{SMOLLM.replace('/', '--')}"
+    return model / "snapshots" / (model / "refs" / "main").read_text().strip()
+
+
+def smollm_file(arguments: argparse.Namespace, folder: Path, kind: str) -> Path:
+    return gguf_file(arguments, "smollm2-135m", partial(write_smollm, folder), kind)
+
+
+class Model:
+    """One sequence of up to `context` tokens, with llama.cpp's defaults for all else."""
+
+    def __init__(self, file: Path, threads: int, context: int) -> None:
+        self.model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
+        if not self.model:
+            raise OSError(f"llama.cpp could not load {file}")
+        options = llama.llama_context_default_params()
+        options.n_ctx, options.n_threads, options.n_threads_batch = context, threads, threads
+        self.context = llama.llama_init_from_model(self.model, options)
+        self.vocabulary = llama.llama_model_get_vocab(self.model)
+        self.batch = llama.llama_batch_init(context, 0, 1)
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        llama.llama_batch_free(self.batch)
+        llama.llama_free(self.context)
+        llama.llama_model_free(self.model)
+
+    def tokenize(self, text: str) -> list[int]:
+        data = text.encode()
+        tokens = (llama.llama_token * len(data))()
+        return list(tokens[: llama.llama_tokenize(self.vocabulary, data, len(data), tokens, len(data), False, True)])
+
+    def decode(self, tokens: Sequence[int], position: int, scored: int) -> float:
+        """Runs the tokens from `position` on, with logits for the last `scored`. Returns its seconds."""
+        llama.llama_memory_seq_rm(llama.llama_get_memory(self.context), 0, position, -1)
+        batch = self.batch
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position + i, i >= len(tokens) - scored
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+        started = time.perf_counter()
+        if llama.llama_decode(self.context, batch) != 0:
+            raise OSError("llama.cpp could not decode")
+        llama.llama_synchronize(self.context)
+        return time.perf_counter() - started
+
+    def logits(self, rows: int) -> np.ndarray:
+        shape = rows, llama.llama_vocab_n_tokens(self.vocabulary)
+        return np.ctypeslib.as_array(llama.llama_get_logits(self.context), shape).copy()
+
+    def median_ms(self, rows: int, position: int, scored: int, warm_up: int, repeats: int) -> float:
+        times = [self.decode(range(100, 100 + rows), position, scored) for _ in range(warm_up + repeats)]
+        return statistics.median(times[warm_up:]) * 1e3
