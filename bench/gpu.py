@@ -95,8 +95,7 @@ def speculation_tables(results: Results) -> str:
 
 def tables(results: Results) -> str:
     devices = [
-        [name, results[name]["device"], results[name]["read_gb_per_second"]]
-        + pick(results[name]["memory"][0], "weights_gb cache_gb peak_gb peak_over_needed")
+        [name, *pick(results[name], "device read_gb_per_second"), *results[name]["memory"][0].values()]
         for name in RUNS
         if name in results
     ]

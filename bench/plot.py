@@ -59,7 +59,7 @@ def draw(title: str, lines: list[Line]) -> Iterator[str]:
         style = f'fill="none" stroke="{line.colour}" stroke-width="2"' + (' stroke-dasharray="5 4"' * line.peer)
         return f'<polyline points="{" ".join(f"{a:.1f},{b:.1f}" for a, b in points)}" {style}/>'
 
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13">'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" style="font: 13px sans-serif">'
     yield f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>'
     yield text(LEFT, 24, title, "start")
     yield text((LEFT + RIGHT) / 2, HEIGHT - 10, "rows in the pass")
