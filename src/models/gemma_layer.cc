@@ -100,11 +100,9 @@ GemmaLayer::GemmaLayer(Loader& loader, const std::string& prefix, const GemmaCon
       decoder_scalar_(base_scalar_) {
   const int width = config.hidden_size;
   if (config.experts > 0) {
-    std::vector<float> router_norm = loader.weights.floats(prefix + "router.scale", {width});
-    for (float& value : router_norm) value /= std::sqrt(static_cast<float>(width));
     experts_ = {config.experts_per_token,
                 loader.norm(prefix + "post_feedforward_layernorm_1", width),
-                loader.floats(router_norm),
+                loader.vector(prefix + "router.scale", width),
                 loader.matrix(prefix + "router.proj", config.experts, width),
                 loader.vector(prefix + "router.per_expert_scale", config.experts),
                 loader.norm(prefix + "pre_feedforward_layernorm_2", width),
@@ -144,7 +142,11 @@ void GemmaLayer::forward(Pass& pass, const Attention& shared, const Rows& x, con
 // Turns the dense MLP's result into the sum of both branches, each under its own norm.
 void GemmaLayer::add_experts(Pass& pass, const Rows& x, const Rows& dense) const {
   pass.backend.norm({.x = dense, .weight = experts_->dense_post_norm, .epsilon = epsilon_, .out = dense});
-  const Rows logits = project(pass, normed_operand(pass, x, experts_->router_norm, epsilon_), *experts_->router);
+  const Rows logits = pass.scratch.f32(x.count, experts_->router->outputs());
+  pass.backend.matmul({.x = normed_operand(pass, x, experts_->router_norm, epsilon_),
+                       .weights = experts_->router.get(),
+                       .out = logits,
+                       .scale = 1 / std::sqrt(static_cast<float>(x.width))});
   const Rows sparse = pass.scratch.f32(x.count, x.width);
   pass.backend.experts({.x = normed_operand(pass, x, experts_->pre_norm, epsilon_),
                         .router_logits = logits,

@@ -53,7 +53,7 @@ class GemmaLayer {
   struct ExpertBranch {
     int top_k = 0;
     DeviceFloats dense_post_norm;
-    DeviceFloats router_norm;  // router.scale / sqrt(hidden size).
+    DeviceFloats router_norm;
     std::unique_ptr<Matrix> router;
     DeviceFloats expert_scale;
     DeviceFloats pre_norm;

@@ -91,7 +91,10 @@ DeviceFloats Loader::floats(std::span<const float> values, int rows) {
 
 Buffer Loader::tokens(std::span<const Token> values) { return upload(std::as_bytes(values)); }
 
-float Loader::scalar(const std::string& tensor) { return weights.floats(tensor, {1}).front(); }
+float Loader::scalar(const std::string& tensor) {
+  totals_.parameters += 1;
+  return weights.floats(tensor, {1}).front();
+}
 
 Buffer Loader::upload(std::span<const std::byte> bytes) {
   totals_.bytes += bytes.size();

@@ -7,6 +7,37 @@ import numpy as np
 import pytest
 
 TEXT = "text_config."
+NEMOTRON_3B = {
+    "num_hidden_layers": 26,
+    "hidden_size": 3072,
+    "intermediate_size": 9216,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 131072,
+}
+DIFFUSION_GEMMA_26B = {
+    "text_config": {
+        "vocab_size": 262144,
+        "hidden_size": 2816,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 16,
+        "intermediate_size": 2112,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "sliding_window": 1024,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+    },
+    "vision_config": {
+        "hidden_size": 1152,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "intermediate_size": 4304,
+        "standardize": True,
+    },
+}
 
 
 @pytest.fixture
@@ -143,6 +174,18 @@ def test_a_bad_config_is_refused_without_its_weights(copy, refusal, name, change
 )
 def test_a_config_that_contradicts_the_tensors(copy, refusal, changes, cause):
     assert cause in refusal("generate", "-m", copy("qwen3").set(changes).write(), "-p", "Hi")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "parameters"),
+    [
+        ("nemotron", NEMOTRON_3B, 3_831_659_520),
+        ("diffusion-gemma", DIFFUSION_GEMMA_26B, 25_823_781_228),
+    ],
+)
+def test_published_configs_call_for_the_published_number_of_parameters(copy, stretto, name, changes, parameters):
+    done = stretto("info", copy(name).set(changes).write(), "--json")
+    assert json.loads(done.stdout)["parameters"] == parameters
 
 
 def integer_keys(config):

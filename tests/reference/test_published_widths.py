@@ -175,3 +175,26 @@ def test_qwen3_5_4b(reference, batch, models, tmp_path):
     )
     model = reference.random_model(reference.transformers.Qwen3_5ForCausalLM, config)
     check_decoding(reference, batch, model, tmp_path, models / "qwen3.5")
+
+
+def test_gemma_4_e2b(reference, batch, models, tmp_path):
+    """Five layers share out the published per-layer embedding of 35, since that table has over 2^31 entries."""
+    config = reference.transformers.Gemma4TextConfig(
+        **sizes(
+            reference,
+            vocab_size=(262144, 2048),
+            vocab_size_per_layer_input=(262144, 2048),
+            hidden_size=(1536, 192),
+            hidden_size_per_layer_input=(1792, 112),
+            intermediate_size=(6144, 384),
+            num_attention_heads=(8, 2),
+        ),
+        num_key_value_heads=1,
+        num_hidden_layers=5,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    )
+    model = reference.random_model(reference.transformers.Gemma4ForCausalLM, config)
+    check_decoding(reference, batch, model, tmp_path, models / "gemma4")

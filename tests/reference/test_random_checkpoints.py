@@ -74,6 +74,13 @@ def test_llama_3_with_biases_in_shards(reference, check, models, tmp_path, dtype
     check(model, tmp_path)
 
 
+def test_sizes_that_fill_no_tile(reference, check, models, tmp_path):
+    odd = {"vocab_size": 1031, "hidden_size": 102, "intermediate_size": 149, "num_attention_heads": 6, "head_dim": 24}
+    config = reference.transformers.LlamaConfig(**SMALL | odd)
+    model = reference.random_model(reference.transformers.LlamaForCausalLM, config)
+    check(model, reference.save(model, tmp_path, models / "qwen3"))
+
+
 @pytest.mark.parametrize(
     "rope",
     [
