@@ -88,10 +88,15 @@ def run_batch(batch: "subprocess.Popen[str]", requests: list[Request]) -> float:
     return time.perf_counter() - start
 
 
-def cpu_seconds(pid: int) -> float:
-    """Unlike the clock, this hardly depends on what else the machine is doing."""
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+def cpu_ticks(pid: int) -> tuple[int, int]:
+    """The CPU time of the threads that have ended, which in the server are the connections', and of all."""
+
+    def ticks(folder: Path) -> int:
+        return sum(map(int, (folder / "stat").read_text().rpartition(")")[2].split()[11:13]))
+
+    time.sleep(0.5)  # For the last connections to close.
+    process = Path(f"/proc/{pid}")
+    return ticks(process) - sum(map(ticks, (process / "task").iterdir())), ticks(process)
 
 
 def measure_load(args: argparse.Namespace, flags: list[str]) -> None:
@@ -125,27 +130,20 @@ def measure_overhead(args: argparse.Namespace, flags: list[str]) -> None:
             "HTTP, streamed": lambda: run_clients(port, requests, clients, stream=True)[0],
         }
         names = list(ways)
-        clock: dict[str, list[float]] = {name: [] for name in names}
-        cpu: dict[str, list[float]] = {name: [] for name in names}
+        seconds: dict[str, list[float]] = {name: [] for name in names}
         for name in names[:2]:
             ways[name]()
+        before = cpu_ticks(server_pid)  # Loading has threads that end too.
         for turn in range(args.rounds):
             for name in names[turn % 3 :] + names[: turn % 3]:
-                pid = batch.pid if name == "batch" else server_pid
-                before = cpu_seconds(pid)
-                clock[name].append(ways[name]())
-                cpu[name].append(cpu_seconds(pid) - before)
-    print("| Way | Elapsed | Over batch (quartiles) | CPU time | Over batch (quartiles) |\n|---|---|---|---|---|")
-    for name in names:
-        print(f"| {name} | {compare(clock, name)} | {compare(cpu, name)} |")
-
-
-def compare(seconds: dict[str, list[float]], name: str) -> str:
-    """Two cells: the median time, and the median of each round's ratio to batch."""
-    ratios = (own / base - 1 for own, base in zip(seconds[name], seconds["batch"], strict=True))
-    low, middle, high = statistics.quantiles(ratios)
-    over = "" if name == "batch" else f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
-    return f"{statistics.median(seconds[name]):.2f} s | {over}"
+                seconds[name].append(ways[name]())
+        connections, total = (now - then for now, then in zip(cpu_ticks(server_pid), before, strict=True))
+    print("| Way | Fastest | Median | Over batch in the same round: median (quartiles) |\n|---|---|---|---|")
+    for name, times in seconds.items():
+        low, middle, high = statistics.quantiles(a / b - 1 for a, b in zip(times, seconds["batch"], strict=True))
+        over = "" if name == "batch" else f"{middle:+.1%} ({low:+.1%} to {high:+.1%})"
+        print(f"| {name} | {min(times):.3f} s | {statistics.median(times):.3f} s | {over} |")
+    print(f"\nThe connections' threads took {connections / total:.1%} of the server's CPU time.")
 
 
 def main() -> None:

@@ -234,8 +234,8 @@ def test_stop_length_and_cached_tokens(server):
     story = chat(server, user(STORY)).choices[0].message.content
     [stopped] = chat(server, user(STORY), stop=" the").choices
     assert (stopped.message.content, stopped.finish_reason) == (story.partition(" the")[0], "stop")
-    first, again = (chat(server, messages, max_completion_tokens=2) for _ in range(2))
-    assert (first.choices[0].finish_reason, first.usage.completion_tokens) == ("length", 2)
+    first, again = (chat(server, messages, max_completion_tokens=1) for _ in range(2))
+    assert (first.choices[0].finish_reason, first.usage.completion_tokens) == ("length", 1)
     assert first.usage.prompt_tokens_details.cached_tokens == 0
     assert again.usage.prompt_tokens_details.cached_tokens >= again.usage.prompt_tokens - 32
 
