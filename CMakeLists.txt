@@ -9,8 +9,8 @@ include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
 # From the bottom up: a layer links only to those before it.
-foreach(layer IN ITEMS src/base src/text src/checkpoint src/image src/backend src/cache src/models src/decode
-                       src/engine src/bench apps/server apps/cli)
+foreach(layer IN ITEMS src/base src/text src/grammar src/checkpoint src/image src/backend src/cache src/models
+                       src/decode src/engine src/bench apps/server apps/cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${layer}/CMakeLists.txt)
     add_subdirectory(${layer})
   endif()

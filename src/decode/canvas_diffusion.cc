@@ -8,7 +8,9 @@
 namespace stretto {
 
 CanvasDecoder::CanvasDecoder(const DecodeContext& context, Sequence& sequence)
-    : Decoder(context, sequence), settings_(sequence.settings().canvas) {}
+    : Decoder(context, sequence), settings_(sequence.settings().canvas) {
+  if (Constraint* constraint = sampler_.constraint()) guide_.emplace(sequence, *constraint);
+}
 
 void CanvasDecoder::plan(Plan& plan, int prefill_rows) {
   if (unread() > 0) {
@@ -24,7 +26,7 @@ void CanvasDecoder::begin() {
       settings_.full_canvas
           ? longest
           : std::min({longest, settings_.max_length, std::max(sequence_.remaining(), settings_.min_length)});
-  step_ = 0;
+  step_ = restarted_at_ = 0;
   canvas_.resize(size);
   for (int row = 0; row < size; ++row) renoise(row);
   forward_.resize(size);
@@ -33,6 +35,7 @@ void CanvasDecoder::begin() {
   beliefs_.assign(size, {});
   result_.assign(size, {});
   cells_.assign(size, {});
+  conditioned_.assign(size, false);
   previous_best_.assign(size, kNoToken);
   stable_steps_ = 0;
   sequence_.counters.blocks += 1;
@@ -46,11 +49,12 @@ void CanvasDecoder::plan_step(Plan& plan) {
     soft_embeddings_ = HiddenRows(context_.pool, size(), context_.target.traits().hidden_size);
   }
   const int position = caches.target.length();
-  const float temperature = belief_temperature();
+  const float temperature =
+      belief_temperature(steering() ? std::min(step_ - restarted_at_, settings_.steps - 1) : step_);
   auto next_scored = scored_.begin();
   for (Row& row : plan.add_block_rows(target_segment(Variant::kDecoder), position, canvas_, forward_)) {
     const int index = row.position - position;
-    if (step_ > 0) row.input = soft_embeddings_.row(index);
+    if (conditioned_[index]) row.input = soft_embeddings_.row(index);
     if (next_scored == scored_.end() || *next_scored != index) continue;
     ++next_scored;
     ScoreRequest request = sampler_.denoising(row.position, step_ + 1);
@@ -58,6 +62,7 @@ void CanvasDecoder::plan_step(Plan& plan) {
     request.belief_temperature = temperature;
     request.belief_top_k = belief_top_k();
     request.soft_embedding = soft_embeddings_.row(index);
+    if (guide_) guide_->restrict(index, plan, request);
     plan.score(row, request);
   }
 }
@@ -71,20 +76,64 @@ void CanvasDecoder::take(std::span<const Score> scores) {
   for (size_t i = 0; i < scores.size(); ++i) {
     beliefs_[scored_[i]] = scores[i];
     cells_[scored_[i]].token = scores[i].best;
+    conditioned_[scored_[i]] = true;
   }
   ++step_;
   sequence_.counters.denoise_passes += 1;
   sequence_.counters.layer_rows += std::ssize(forward_);
   sequence_.counters.head_rows += std::ssize(scored_);
 
-  const int finished = denoise();
+  int finished = 0;
+  if (steering()) {
+    finished = steer();
+  } else if (const int settled = denoise(); settled > 0) {
+    finished = guide_ ? follow_grammar([settled](int row) { return row < settled; }) : settled;
+  }
   if (sequence_.settings().draft_frames && (finished > 0 || step_ == 1 || step_ % settings_.frame_interval == 0)) {
     for (int row = 0; row < finished; ++row) cells_[row] = {result_[row].token, /*settled=*/true};
-    sequence_.show(std::span(cells_).first(finished > 0 ? finished : size()), step_, settings_.steps);
+    sequence_.show(std::span(cells_).first(finished > 0 ? finished : size()), step_, std::max(step_, settings_.steps));
   }
+  if (guide_ && finished > 0) guide_->end_block();
   for (const Score& score : std::span(result_).first(finished)) {
     if (!sequence_.emit(score)) break;
   }
+}
+
+// Both denoisers steer alike: the rows under the entropy bound are trusted anew at every step.
+int CanvasDecoder::steer() {
+  const int trusted = rank_by_entropy();
+  if (step_ - restarted_at_ < settings_.steps) chosen_.resize(trusted);
+  chosen_.push_back(guide_->pinned());
+  for (const int row : scored_) {
+    result_[row] = beliefs_[row];
+    cells_[row].settled = false;
+  }
+  for (const int row : chosen_) cells_[row].settled = true;
+  return follow_grammar([this](int row) { return cells_[row].settled; });
+}
+
+int CanvasDecoder::follow_grammar(const std::function<bool(int row)>& is_settled) {
+  const bool stale = guide_->pin(result_, is_settled);
+  const int pinned = guide_->pinned();
+  if (guide_->has_pinned_all(size())) return pinned;
+
+  if (stale) restarted_at_ = step_;
+  for (int row = 0; row < size(); ++row) {
+    if (row < pinned) {
+      cells_[row] = {result_[row].token, /*settled=*/true};
+      // A belief in another token would contradict the row's input.
+      if (beliefs_[row].best != result_[row].token || beliefs_[row].best_probability < 0.5F) conditioned_[row] = false;
+    } else if (stale) {
+      cells_[row].settled = false;
+      conditioned_[row] = false;
+    }
+    canvas_[row] = result_[row].token;
+    if (!cells_[row].settled) renoise(row);
+  }
+  forward_.resize(size());
+  std::iota(forward_.begin(), forward_.end(), 0);
+  scored_.assign(forward_.begin() + pinned, forward_.end());
+  return 0;
 }
 
 void CanvasDecoder::renoise(int row) {

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "decode/decoder.h"
+#include "decode/guide.h"
 
 namespace stretto {
 
@@ -21,7 +23,7 @@ class CanvasDecoder : public Decoder {
   // What a denoiser supplies. `denoise` follows a pass, with `beliefs_` and `step_` brought up to date. It returns 0 to
   // go on, or else how many of `result_` to emit.
   virtual void start_canvas() = 0;
-  virtual float belief_temperature() const = 0;
+  virtual float belief_temperature(int step) const = 0;
   virtual int belief_top_k() const { return 0; }
   virtual int denoise() = 0;
 
@@ -52,10 +54,18 @@ class CanvasDecoder : public Decoder {
  private:
   void begin();
   void plan_step(Plan& plan);
+  bool steering() const { return guide_ && guide_->steering(); }
 
-  HiddenRows soft_embeddings_;  // The self-conditioning of each row.
+  // Each returns how many of `result_` to emit, as `denoise` does. `steer` takes its place once the guide steers.
+  int steer();
+  int follow_grammar(const std::function<bool(int row)>& is_settled);
+
+  HiddenRows soft_embeddings_;     // The self-conditioning of each row.
+  std::vector<bool> conditioned_;  // Whether a row has one.
   std::vector<Token> previous_best_;
   int stable_steps_ = 0;
+  std::optional<Guide> guide_;
+  int restarted_at_ = 0;  // The step at which the open rows were last all noise.
 };
 
 std::unique_ptr<Decoder> make_standard_denoiser(const DecodeContext& context, Sequence& sequence);

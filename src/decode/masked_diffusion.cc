@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "decode/guide.h"
+
 namespace stretto {
 namespace {
 
@@ -17,7 +19,9 @@ float confidence_of(const Score& score) { return std::exp(std::nearbyint(score.l
 class MaskedDecoder final : public Decoder {
  public:
   MaskedDecoder(const DecodeContext& context, Sequence& sequence)
-      : Decoder(context, sequence), settings_(sequence.settings().masked), mask_(context.target.traits().mask_token) {}
+      : Decoder(context, sequence), settings_(sequence.settings().masked), mask_(context.target.traits().mask_token) {
+    if (Constraint* constraint = sampler_.constraint()) guide_.emplace(sequence, *constraint);
+  }
 
   void plan(Plan& plan, int prefill_rows) override {
     if (unread() == 0) {
@@ -25,7 +29,7 @@ class MaskedDecoder final : public Decoder {
       return;
     }
     const std::span<Row> rows = plan_reading(plan, prefill_rows);
-    if (std::ssize(rows) == unread()) plan.score(rows.back(), sampler_.next_token(plan));
+    if (std::ssize(rows) == unread()) plan.score(rows.back(), anchor_request(plan));
   }
 
   void take(std::span<const Score> scores) override {
@@ -33,18 +37,34 @@ class MaskedDecoder final : public Decoder {
       unmask(scores);
     } else {
       sequence_.counters.commit_passes += !prefilling();
+      if (guide_ && !scores.empty() && !sampler_.constraint()->allows({&scores.front().token, 1})) {
+        guide_->start_steering();  // The same rows run again, with the mask.
+        return;
+      }
       finish_reading();
       if (scores.empty()) return;
       start_block(scores.front());
     }
+    if (guide_) follow_grammar();
     if (sequence_.settings().draft_frames) show();
     if (!masked_.empty() && !has_settled_end()) return;
+    if (guide_) guide_->end_block();
     for (const Score& score : picks_) {
       if (!sequence_.emit(score)) break;
     }
   }
 
  private:
+  bool steering() const { return guide_ && guide_->steering(); }
+
+  // A mask leaves an allowed pick alone, unless a filter then lets other tokens in. In that case it waits to be needed.
+  ScoreRequest anchor_request(Plan& plan) {
+    ScoreRequest request = sampler_.next_token(plan);
+    const bool filters = request.temperature > 0 && (request.top_k > 0 || request.top_p < 1 || request.min_p > 0);
+    if (filters && !steering()) request.allowed = {};
+    return request;
+  }
+
   void start_block(const Score& anchor) {
     const int size = std::min(settings_.block_length, sequence_.remaining());
     block_.assign(size, mask_);
@@ -75,6 +95,7 @@ class MaskedDecoder final : public Decoder {
       if (segment.blend > 0) rows[i].input = causal_.row(i - 1);
       ScoreRequest request = sampler_.denoising(position + i, step_ + 1);
       request.excluded = mask_;
+      if (guide_) guide_->restrict(i, plan, request);
       plan.score(rows[i], request);
     }
   }
@@ -88,8 +109,12 @@ class MaskedDecoder final : public Decoder {
     confidences_.clear();
     for (const int i : masked_) confidences_.push_back(confidence(i));
 
-    const bool forced = step_ == steps() - 1 || masks == 1;
-    const int count = forced ? masks : count_unmasked(settings_, confidences_, steps() - step_);
+    const bool forced = step_ >= steps() - 1 || masks == 1;
+    int count = forced ? masks : count_unmasked(settings_, confidences_, steps() - step_);
+    if (steering()) {
+      const auto first_open = std::find(masked_.begin() + count, masked_.end(), guide_->pinned());
+      if (first_open != masked_.end()) std::iter_swap(first_open, masked_.begin() + count++);
+    }
     for (const int i : std::span(masked_).first(count)) block_[i] = picks_[i].token;
     masked_.erase(masked_.begin(), masked_.begin() + count);
     std::ranges::sort(masked_);
@@ -103,6 +128,17 @@ class MaskedDecoder final : public Decoder {
     counters.unmasked += count;
   }
 
+  void follow_grammar() {
+    const bool stale = guide_->pin(picks_, [this](int i) { return !std::ranges::binary_search(masked_, i); });
+    const int pinned = guide_->pinned();
+    for (int i = 0; i < pinned; ++i) block_[i] = picks_[i].token;
+    std::erase_if(masked_, [pinned](int i) { return i < pinned; });
+    if (!stale) return;
+    std::fill(block_.begin() + pinned, block_.end(), mask_);
+    masked_.resize(block_.size() - pinned);
+    std::iota(masked_.begin(), masked_.end(), pinned);
+  }
+
   // Whether a stop token has no mask before it, so that the rest of the block does not matter.
   bool has_settled_end() const {
     return settings_.eos_early_stop && std::any_of(block_.begin(), block_.begin() + masked_.front(),
@@ -113,7 +149,7 @@ class MaskedDecoder final : public Decoder {
     cells_.clear();
     for (const Score& pick : picks_) cells_.push_back({pick.token, /*settled=*/true});
     for (const int i : masked_) cells_[i].settled = false;
-    sequence_.show(cells_, step_, steps());
+    sequence_.show(cells_, step_, std::max(step_, steps()));
   }
 
   const MaskedSettings& settings_;
@@ -125,6 +161,7 @@ class MaskedDecoder final : public Decoder {
   HiddenRows causal_;
   std::vector<float> confidences_;
   std::vector<DraftCell> cells_;
+  std::optional<Guide> guide_;
 };
 
 }  // namespace

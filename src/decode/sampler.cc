@@ -25,6 +25,7 @@ Sampler::Sampler(const Sequence& sequence)
     const size_t index = table_.find_or_add(token);
     table_.adjustments[index].bias = bias;
   }
+  if (sequence.grammar()) constraint_.emplace(sequence);
 }
 
 // As in vLLM, the repetition penalty covers the prompt too, and the other two only the reply.
@@ -53,13 +54,14 @@ ScoreRequest Sampler::denoising(int position, int step) const {
 
 ScoreRequest Sampler::next_token(Plan& plan, std::span<const Token> drafts) {
   const int position = sequence_.size() + static_cast<int>(drafts.size());
-  if (!penalizes_) return denoising(position, 0);
+  ScoreRequest request = denoising(position, 0);
+  if (constraint_) request.allowed = constraint_->mask_after(drafts, plan);
+  if (!penalizes_) return request;
   for (; counted_ < sequence_.size(); ++counted_) {
     count(table_, sequence_.tokens()[counted_], counted_ >= sequence_.prompt_size());
   }
   with_drafts_ = table_;
   for (const Token token : drafts) count(with_drafts_, token, /*in_reply=*/true);
-  ScoreRequest request = denoising(position, 0);
   request.adjustments = plan.new_adjustments() = with_drafts_.adjustments;
   return request;
 }

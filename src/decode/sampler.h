@@ -1,9 +1,11 @@
 // Turns a request's sampling settings into what the head needs for one row.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "decode/constraint.h"
 #include "decode/sequence.h"
 #include "models/plan.h"
 
@@ -13,7 +15,7 @@ class Sampler {
  public:
   explicit Sampler(const Sequence& sequence);
 
-  // For the token after the sequence so far and `drafts`, which count toward the penalties as if they were accepted.
+  // For the token after the sequence so far and `drafts`, which the penalties and the grammar take as accepted.
   ScoreRequest next_token(Plan& plan, std::span<const Token> drafts = {});
 
   // For the token at `position` in the `step`-th pass over a block. Diffusion has a bias, but no penalties.
@@ -21,6 +23,9 @@ class Sampler {
 
   // For a guess at the token at `position`. It shares `noise_weight` of the draws that will decide that token.
   ScoreRequest draft(int position, float noise_weight) const;
+
+  // Null if the reply is free.
+  Constraint* constraint() { return constraint_ ? &*constraint_ : nullptr; }
 
  private:
   // The tokens that have a bias or a penalty, ascending.
@@ -40,6 +45,7 @@ class Sampler {
   Table table_;
   int counted_ = 0;  // Tokens of the sequence that are in the table.
   Table with_drafts_;
+  std::optional<Constraint> constraint_;
 };
 
 }  // namespace stretto

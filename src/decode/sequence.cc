@@ -10,6 +10,7 @@ Sequence::Sequence(Settings settings, Prompt prompt, Listener& listener)
       prompt_size_(size()),
       image_keys_(std::move(prompt.image_keys)),
       images_(std::move(prompt.images)),
+      grammar_(std::move(prompt.grammar)),
       listener_(listener) {}
 
 bool Sequence::is_stop(Token token) const { return std::ranges::count(settings_.stop_tokens, token) > 0; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
@@ -14,10 +15,13 @@
 
 namespace stretto {
 
+struct Grammar;
+
 struct Prompt {
   std::vector<Token> tokens;
   std::vector<ImageKey> image_keys;
-  std::vector<Image> images;  // One for each key, resized for the tower.
+  std::vector<Image> images;               // One for each key, resized for the tower.
+  std::shared_ptr<const Grammar> grammar;  // Of the reply; null if that is free.
 };
 
 // A token that is not final. It is kNoToken where the model has no guess yet.
@@ -53,6 +57,7 @@ struct Counters {
   int64_t canvas_tokens = 0;
   int64_t layer_rows = 0;  // Over all denoising steps, as are the rows scored.
   int64_t head_rows = 0;
+  bool steered = false;  // Whether the grammar had to correct a block; see Guide.
 };
 
 class Sequence {
@@ -66,6 +71,7 @@ class Sequence {
   int remaining() const { return settings_.max_tokens - (size() - prompt_size_); }
   PrefixKey key() const { return {tokens_, image_keys_}; }
   const Image& image(size_t index) const { return images_[index]; }
+  const std::shared_ptr<const Grammar>& grammar() const { return grammar_; }
   bool is_stop(Token token) const;
 
   // Appends score.token to the reply, and tells whether more are wanted.
@@ -85,6 +91,7 @@ class Sequence {
   int prompt_size_;
   std::vector<ImageKey> image_keys_;
   std::vector<Image> images_;
+  std::shared_ptr<const Grammar> grammar_;
   Listener& listener_;
   std::optional<FinishReason> finish_reason_;
 };

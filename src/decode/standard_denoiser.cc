@@ -15,8 +15,8 @@ class StandardDenoiser final : public CanvasDecoder {
  private:
   void start_canvas() override {}
 
-  float belief_temperature() const override {
-    const float share = static_cast<float>(settings_.steps - step_) / settings_.steps;
+  float belief_temperature(int step) const override {
+    const float share = static_cast<float>(settings_.steps - step) / settings_.steps;
     return settings_.min_temperature + (settings_.max_temperature - settings_.min_temperature) * share;
   }
 

@@ -17,8 +17,8 @@ class TurboDenoiser final : public CanvasDecoder {
  private:
   void start_canvas() override { repairing_ = 0; }
 
-  float belief_temperature() const override {
-    const float share = 1 - std::min(1.0F, static_cast<float>(step_) / std::max(settings_.steps - 1, 1));
+  float belief_temperature(int step) const override {
+    const float share = 1 - std::min(1.0F, static_cast<float>(step) / std::max(settings_.steps - 1, 1));
     return settings_.min_temperature + (settings_.max_temperature - settings_.min_temperature) * share;
   }
 

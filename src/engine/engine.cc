@@ -8,7 +8,9 @@
 #include "engine/generation.h"
 #include "engine/open_model.h"
 #include "engine/prompt_builder.h"
+#include "engine/reply_shape.h"
 #include "engine/worker.h"
+#include "grammar/grammar.h"
 
 namespace stretto {
 namespace {
@@ -31,6 +33,21 @@ TextFiles load_text_files(const ModelFiles& files) {
   return text;
 }
 
+// A reply may open a thought where one would be parsed, if thinking is on and the prompt has not closed one already.
+Thought thought_after(std::span<const Token> prompt, const TextFiles& text, const Request& request, bool is_chat) {
+  if (!text.syntax.has_reasoning()) return Thought::kNone;
+  if (ReplyParser(text.tokenizer, text.syntax, prompt, {}).in_reasoning()) return Thought::kOpen;
+  const auto is_visible = [&](Token token) {
+    return text.tokenizer.bytes(token).find_first_not_of(" \n") != std::string::npos;
+  };
+  const auto last = std::find_if(prompt.rbegin(), prompt.rend(), is_visible);
+  const bool has_thought = last != prompt.rend() && *last == text.tokenizer.find(text.syntax.thought_close);
+  const bool template_thinks =
+      is_chat && text.chat_template->source().find(text.syntax.thought_open) != std::string::npos;
+  return is_chat && !has_thought && request.enable_thinking.value_or(template_thinks) ? Thought::kMayOpen
+                                                                                      : Thought::kNone;
+}
+
 Json parse_request(std::string_view request) {
   if (request.size() > kMaxRequestBytes) reject("the request is larger than {}", format_bytes(kMaxRequestBytes));
   return parse_json(request, "the request", ErrorKind::kInvalidArgument);
@@ -51,6 +68,7 @@ struct Engine::Parts {
                                  files.optional_config("generation_config.json"), text.eos)),
         prompts(text.tokenizer, text.chat_template, info.takes_images ? &model.target->vision()->traits() : nullptr,
                 info.vocab_size, info.max_context),
+        grammars(text.tokenizer, text.syntax, text.chat_template ? text.chat_template->source() : "", info.vocab_size),
         finds_stable_length(options.prefix_cache &&
                             !(model.target->cache_layout().keeps_everything() &&
                               (!model.drafter || model.drafter->cache_layout().keeps_everything()))),
@@ -64,6 +82,7 @@ struct Engine::Parts {
   ModelInfo info;
   RequestRules rules;
   PromptBuilder prompts;
+  GrammarCompiler grammars;
   bool finds_stable_length;  // It costs a second rendering, and a cache that keeps everything can be cut anywhere.
   Worker worker;
 };
@@ -97,6 +116,12 @@ Generation Engine::submit(std::string_view request_text) {
   if (const auto tools = fields.find("tools"); tools != fields.end() && !tools->empty() && request.parse_tool_calls) {
     if (!parts_->text.syntax.has_tool_calls()) reject("tools: this model has no syntax for calling them");
     reply.tools = &*tools;
+  }
+  if (const std::optional<ReplyShape> shape = read_reply_shape(fields)) {
+    if (request.settings.stop_tokens.empty())
+      reject("structured output needs a stop token, which ignore_eos takes away");
+    prompt.grammar =
+        parts_->grammars.compile(*shape, thought_after(prompt.tokens, parts_->text, request, reply.parse_reasoning));
   }
   const int stable_length = parts_->finds_stable_length ? parts_->prompts.stable_length(fields, request, prompt) : size;
   const ReplyContext context{parts_->text.tokenizer, parts_->text.syntax, parts_->rules.target, info.weight_bytes};

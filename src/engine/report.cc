@@ -106,6 +106,7 @@ Statistics collect_statistics(const Job& job, const Request& request, const Targ
                       {"prompt_tps", ratio(prompt - job.cached_tokens, prompt_time)},
                       {"generation_tps", ratio(std::max<int64_t>(0, generated - first), generation_time)},
                       {"peak_memory", memory_bytes / 1e9}};
+  if (sequence.grammar() && settings.method != Method::kAutoregressive) stats["diffusion_steered"] = counters.steered;
   if (settings.method == Method::kAutoregressive) {
     add_speculation(counters, settings, target, stats);
   } else if (settings.method == Method::kMaskedDiffusion) {

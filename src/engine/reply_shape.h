@@ -1,0 +1,14 @@
+// A request's `response_format` and `tool_choice`.
+#pragma once
+
+#include <optional>
+
+#include "base/json_fwd.h"
+#include "grammar/reply_rules.h"
+
+namespace stretto {
+
+// Nothing if the reply is free.
+std::optional<ReplyShape> read_reply_shape(const Json& fields);
+
+}  // namespace stretto
