@@ -58,10 +58,11 @@ def run_client(server, cases, seed, goes_on):
 
 def soak(serve, models, family, distinct, goes_on, watch=lambda server: None):
     model, drafter = models / family, drafter_flags(models, family)
-    with serve(model, *drafter, "--no-prefix-cache") as solo:
-        cases = [(request, join_chat([solo.post(CHAT, **request)])) for request in make_requests(family, distinct)]
     # Too little cache for all the slots, so that requests wait and evict prefixes, and some may be preempted.
     cache = "16MB" if family == "qwen3.5" else "6MB"  # A recurrent state takes as much as many pages.
+    # The size also bounds the context, so the solo runs need the same.
+    with serve(model, *drafter, "--no-prefix-cache", "--cache-memory", cache) as solo:
+        cases = [(request, join_chat([solo.post(CHAT, **request)])) for request in make_requests(family, distinct)]
     with (
         serve(model, *drafter, "--parallel", 24, "--threads", 2, "--cache-memory", cache) as server,
         ThreadPoolExecutor(CLIENTS) as pool,
