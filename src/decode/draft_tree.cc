@@ -1,7 +1,12 @@
 #include "decode/draft_tree.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "decode/settings.h"
 
 namespace stretto {
 
@@ -38,7 +43,27 @@ double DraftTree::grow_best_first(Token bonus, std::span<const Score> slots, int
     offer(best.logprob - chosen.logprob, best.parent, best.depth, best.rank + 1);
     offer(best.logprob, drafts(), best.depth + 1, 0);
   }
+  order_depth_first();
   return expected;
+}
+
+// Then the likeliest path lies in consecutive slots, and neighbouring rows share most of their keys.
+void DraftTree::order_depth_first() {
+  const int size = drafts() + 1;
+  std::array<int, kMaxTreeNodes + 1> subtree;
+  subtree.fill(1);
+  for (int node = size - 1; node > 0; --node) subtree[parents_[node]] += subtree[node];
+
+  std::array<int, kMaxTreeNodes + 1> place{};
+  std::array<int, kMaxTreeNodes + 1> next_child{1};
+  std::array<std::pair<Token, int>, kMaxTreeNodes + 1> ordered;
+  for (int node = 1; node < size; ++node) {
+    const int parent = parents_[node];
+    place[node] = std::exchange(next_child[parent], next_child[parent] + subtree[node]);
+    next_child[node] = place[node] + 1;
+    ordered[place[node]] = {tokens_[node], place[parent]};
+  }
+  for (int node = 1; node < size; ++node) std::tie(tokens_[node], parents_[node]) = ordered[node];
 }
 
 void DraftTree::drafts_up_to(int node, std::vector<Token>& drafts) const {

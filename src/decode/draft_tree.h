@@ -34,6 +34,8 @@ class DraftTree {
     int rank = 0;   // Among the slot's alternatives.
   };
 
+  void order_depth_first();
+
   std::vector<Token> tokens_;
   std::vector<int> parents_;
   std::vector<Candidate> frontier_;

@@ -1,0 +1,153 @@
+// The rules inside the decoders, apart from any model.
+
+#include <gtest/gtest.h>
+
+#include <functional>
+
+#include "base/keyed_random.h"
+#include "decode/block_policy.h"
+#include "decode/draft_tree.h"
+#include "decode/masked_diffusion.h"
+
+namespace stretto {
+namespace {
+
+TEST(KeyedRandom, GivesThePublishedCanvasNoise) {
+  EXPECT_EQ(position_key(7, 0, 0) % 262144, 23928);
+  EXPECT_EQ(position_key(7, 20, 0) % 262144, 58754);
+  EXPECT_EQ(position_key(7, 20, 1) % 262144, 106653);
+}
+
+TEST(Unmasking, EachSamplerAcceptsItsOwnRun) {
+  const std::vector<float> confidences = {0.95F, 0.92F, 0.91F, 0.62F, 0.40F};
+  EXPECT_EQ(count_unmasked({.rule = UnmaskRule::kNative}, confidences, 9), 3);
+  EXPECT_EQ(count_unmasked({.rule = UnmaskRule::kFixed}, confidences, 9), 1);
+  EXPECT_EQ(count_unmasked({.rule = UnmaskRule::kReference}, confidences, 9), 3);
+  EXPECT_EQ(count_unmasked({.rule = UnmaskRule::kBound}, confidences, 9), 4);
+  EXPECT_EQ(count_unmasked({.rule = UnmaskRule::kCumulativeError}, confidences, 9), 1);
+  EXPECT_EQ(count_unmasked({.rule = UnmaskRule::kNative, .max_transfer = 2}, confidences, 9), 2);
+  EXPECT_EQ(count_unmasked({.threshold = std::nullopt}, confidences, 2), 3);
+}
+
+Score slot(std::initializer_list<std::pair<Token, float>> probabilities) {
+  Score score;
+  Alternative* alternative = score.alternatives;
+  for (const auto& [token, probability] : probabilities) *alternative++ = {token, std::log(probability)};
+  return score;
+}
+
+TEST(DraftTree, HoldsTheLikeliestPathsAndWalksTheTargetsPicks) {
+  const std::vector<Score> slots = {slot({{10, 0.6F}, {11, 0.35F}}), slot({{20, 0.7F}, {21, 0.2F}})};
+  DraftTree tree;
+  EXPECT_NEAR(tree.grow_best_first(1, slots, 4), 0.6 + 0.42 + 0.35 + 0.245, 1e-6);
+  EXPECT_EQ(std::vector(tree.tokens().begin(), tree.tokens().end()), (std::vector{1, 10, 20, 11, 20}));
+  EXPECT_EQ(std::vector(tree.parents().begin(), tree.parents().end()), (std::vector{-1, 0, 1, 0, 3}));
+
+  std::vector<int> path;
+  tree.walk(std::vector<Score>{{11}, {20}, {5}, {20}, {6}}, path);
+  EXPECT_EQ(path, (std::vector{0, 3, 4}));
+  tree.grow_best_first(1, slots, 64);
+  EXPECT_EQ(std::vector(tree.tokens().begin(), tree.tokens().end()), (std::vector{1, 10, 20, 21, 11, 20, 21}));
+  EXPECT_EQ(std::vector(tree.parents().begin(), tree.parents().end()), (std::vector{-1, 0, 1, 1, 0, 4, 4}));
+}
+
+// A machine whose costs are known, in units of a plain pass of one row.
+struct Machine {
+  double per_row = 0;
+  double drafting = 0;
+
+  double pass(int rows) const { return 1 + per_row * (rows - 1); }
+};
+constexpr Machine kGpu{0.003, 0.25};
+constexpr Machine kCpu{0.25, 0.3};
+
+// Tokens per unit of time over 512 tokens of each request, whose drafts are each right with `acceptance(tokens so
+// far)`.
+double simulate(const Machine& machine, int requests, const SpeculationSettings& settings,
+                const std::function<double(int)>& acceptance) {
+  CostModel costs;
+  std::vector<std::unique_ptr<BlockPolicy>> policies(requests);
+  for (auto& policy : policies)
+    policy = make_block_policy(settings, {.kind = DraftKind::kDflash, .max_block_size = 16}, costs);
+  uint64_t draws = 0;
+  int tokens = 0;
+  double time = 0;
+  while (tokens < 512 * requests) {
+    costs.begin_step({.followers = requests});
+    int drafts = 0;
+    for (auto& policy : policies) {
+      const int drafted = policy->choose({.drafts = 99});
+      int accepted = 0;
+      while (accepted < drafted && (mix(++draws) >> 11) * 0x1p-53 < acceptance(tokens / requests)) ++accepted;
+      policy->observe(drafted, accepted);
+      drafts += drafted;
+      tokens += accepted + 1;
+    }
+    costs.record_pass(requests + drafts, machine.pass(requests + drafts));
+    if (drafts > 0) costs.record_drafting(drafts, machine.drafting);
+    time += machine.pass(requests + drafts) + (drafts > 0 ? machine.drafting : 0);
+  }
+  return tokens / time;
+}
+
+// The rate that the best fixed block, or none, has on average.
+double best_rate(const Machine& machine, int requests, double acceptance) {
+  double best = requests / machine.pass(requests);
+  for (int block = 2; block <= 16; ++block) {
+    const double tokens = requests * (1 - std::pow(acceptance, block)) / (1 - acceptance);
+    best = std::max(best, tokens / (machine.pass(requests * block) + machine.drafting));
+  }
+  return best;
+}
+
+TEST(AutoPolicy, BacksOffFromAUselessDrafter) {
+  for (const Machine& machine : {kGpu, kCpu}) {
+    for (const int requests : {1, 16}) {
+      EXPECT_GT(simulate(machine, requests, {}, [](int) { return 0.0; }), 0.97 * best_rate(machine, requests, 0));
+    }
+  }
+}
+
+TEST(AutoPolicy, FindsTheBestBlockFromAColdStart) {
+  // Sixteen requests make about a thousand rounds, whose luck averages to within 3%; one request makes a hundred.
+  for (const Machine& machine : {kGpu, kCpu}) {
+    for (const double acceptance : {0.5, 0.85}) {
+      const auto constant = [acceptance](int) { return acceptance; };
+      EXPECT_GT(simulate(machine, 16, {}, constant), 0.93 * best_rate(machine, 16, acceptance));
+      EXPECT_GT(simulate(machine, 1, {}, constant), 0.85 * best_rate(machine, 1, acceptance));
+    }
+  }
+}
+
+TEST(AutoPolicy, ResumesWhenDraftsBecomeRight) {
+  // Never resuming gives 1, and resuming at once 512 / (100 + 412 / 6.3) = 3.1.
+  EXPECT_GT(simulate(kGpu, 1, {}, [](int tokens) { return tokens < 100 ? 0.0 : 0.9; }), 2.2);
+}
+
+TEST(AutoPolicy, AffordsTreesOnlyWhereRowsAreCheap) {
+  const auto nodes = [](const Machine& machine) {
+    CostModel costs;
+    costs.begin_step({});
+    for (const int rows : {1, 16}) costs.record_pass(rows, machine.pass(rows));
+    return make_block_policy({}, {.kind = DraftKind::kDflash}, costs)->affordable_tree(15);
+  };
+  EXPECT_EQ(nodes(kGpu), 63);
+  EXPECT_EQ(nodes(kCpu), 0);
+}
+
+TEST(AdaptivePolicy, StepsADflashBlockDownAndUp) {
+  const CostModel costs;
+  const auto policy =
+      make_block_policy({.policy = DraftPolicy::kAdaptive}, {.kind = DraftKind::kDflash, .block_size = 16}, costs);
+  const auto round = [&](bool right) {
+    const int drafts = policy->choose({.drafts = 99});
+    policy->observe(drafts, right ? drafts : 0);
+    return drafts + 1;
+  };
+  for (const int block : {16, 8, 4, 4}) EXPECT_EQ(round(false), block);
+  for (int i = 0; i < 7; ++i) EXPECT_EQ(round(true), 4);
+  for (const int block : {6, 8, 10}) EXPECT_EQ(round(true), block);
+}
+
+}  // namespace
+}  // namespace stretto
