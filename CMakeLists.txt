@@ -10,11 +10,11 @@ include(cmake/targets.cmake)
 
 # From the bottom up: a layer links only to those before it.
 foreach(layer IN ITEMS src/base src/text src/grammar src/checkpoint src/image src/backend src/cache src/models
-                       src/decode src/engine src/bench apps/server apps/cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${layer}/CMakeLists.txt)
-    add_subdirectory(${layer})
-  endif()
+                       src/decode src/engine src/bench src/api apps/server apps/cli python)
+  add_subdirectory(${layer})
 endforeach()
+
+include(cmake/install.cmake)
 
 if(STRETTO_TESTS)
   enable_testing()

@@ -31,7 +31,7 @@ VENV := $(BUILD)/venv
 PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check --root-user-action=ignore
 TEST_REQUIREMENTS := requirements/test.txt requirements/test-data.txt
 
-.PHONY: stretto run test lint release-check clean configure everything
+.PHONY: stretto run test lint release-check clean configure configure-tests everything
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -41,11 +41,11 @@ stretto: configure
 run: stretto
 	@scripts/demo.sh $(BUILD)/stretto
 
-test: $(VENV)/test/.ready everything
+test: everything
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 	$(VENV)/test/bin/python -m pytest -m "not slow"
 
-lint: $(VENV)/lint/.ready configure
+lint: $(VENV)/lint/.ready configure-tests
 	$(VENV)/lint/bin/python scripts/lint.py --build $(BUILD) --jobs $(JOBS)
 
 release-check: $(VENV)/release/.ready everything
@@ -63,7 +63,11 @@ configure:
 	@scripts/check_tools.sh
 	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS) >/dev/null
 
-everything: configure
+# With the Python module, for the Python that runs the tests.
+configure-tests: $(VENV)/test/.ready
+	@$(MAKE) configure CMAKE_FLAGS='$(CMAKE_FLAGS) -DPython_EXECUTABLE=$(STRETTO_BUILD)/venv/test/bin/python'
+
+everything: configure-tests
 	@cmake --build $(BUILD) --parallel $(JOBS)
 
 define create_venv

@@ -1,0 +1,24 @@
+# The extension module, for pip, or for the tests when Python_EXECUTABLE names a Python that has nanobind.
+if(NOT Python_EXECUTABLE)
+  return()
+endif()
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  if(SKBUILD)
+    message(FATAL_ERROR "Python's headers are missing: install its development package")
+  endif()
+  return()
+endif()
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(stretto_python NB_SUPPRESS_WARNINGS module.cc)
+target_link_libraries(stretto_python PRIVATE stretto_library)
+target_compile_options(nanobind-static PRIVATE -w)
+set_target_properties(stretto_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stretto)
+
+# So that build/python can be imported from.
+foreach(name IN ITEMS __init__.py _engine.py _types.py)
+  configure_file(stretto/${name} stretto/${name} COPYONLY)
+endforeach()

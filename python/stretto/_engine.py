@@ -1,0 +1,152 @@
+"""A loaded model, and the replies that it is writing."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from . import _core
+from ._types import Error, Event, InvalidArgumentError, Result, read_event, read_result
+
+Chat = str | Sequence[Mapping[str, Any]]
+
+
+def _plain(value: Any) -> Any:
+    """Paths, other mappings, and NumPy's and PyTorch's numbers and arrays, as JSON can hold them."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a value of type {type(value).__name__} cannot be an option")
+
+
+def _to_json(fields: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(fields, default=_plain, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(str(error)) from None
+
+
+class Stream(Iterator[Event]):
+    """The events of one running request. Dropping it, or leaving its `with` block, cancels the request."""
+
+    def __init__(self, engine: _core.Engine, request: str) -> None:
+        self._engine = engine  # Kept, so that a stream may outlive its Engine object.
+        self._generation = engine.submit(request)
+
+    def __next__(self) -> Event:
+        try:
+            event = self._generation.next()
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        if event is None:
+            raise StopIteration
+        return read_event(json.loads(event))
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cancel()
+
+    def result(self) -> Result:
+        """Waits for the end, passing over any events that have not been read."""
+        try:
+            while self._generation.next() is not None:
+                pass
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        return read_result(json.loads(self._generation.result()))
+
+    def cancel(self) -> None:
+        """Ends the request soon, with what it has so far."""
+        self._generation.cancel()
+
+
+class Engine:
+    """A loaded model, made by `load`. Any thread may use it, and requests that overlap share passes."""
+
+    def __init__(self, core: _core.Engine, parallel: int) -> None:
+        self._core: _core.Engine | None = core
+        self._parallel = parallel
+        self.info: dict[str, Any] = json.loads(core.info())
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the model, once its streams are gone too."""
+        self._core = None
+
+    def stream(self, chat: Chat | None = None, /, **options: Any) -> Stream:
+        """Starts a request. `chat` is a user's message or a list of messages; `prompt=` gives raw text instead."""
+        if self._core is None:
+            raise Error("the engine is closed")
+        if chat is not None:
+            if "messages" in options:
+                raise InvalidArgumentError("the messages were given twice")
+            options["messages"] = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+        return Stream(self._core, _to_json(options))
+
+    def generate(self, chat: Chat | None = None, /, **options: Any) -> Result:
+        """Runs a request to its end. The arguments are those of `stream`."""
+        with self.stream(chat, **options) as stream:
+            return stream.result()
+
+    def batch(self, requests: Iterable[Chat | Mapping[str, Any]], /, **options: Any) -> list[Result]:
+        """Runs many requests together, each a chat or a mapping of options over `options`, and keeps their order."""
+        results: list[Result] = []
+        running: deque[Stream] = deque()
+        try:
+            for request in requests:
+                # Enough wait their turn that a long request at the front does not leave slots idle.
+                if len(running) >= 32 * self._parallel:
+                    results.append(running.popleft().result())
+                if isinstance(request, Mapping):
+                    running.append(self.stream(**{**options, **request}))
+                else:
+                    running.append(self.stream(request, **options))
+            return results + [stream.result() for stream in running]
+        finally:
+            for stream in running:
+                stream.cancel()
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    draft_model: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    threads: int | None = None,
+    quantize: Literal["none", "fp8", "int8", "int4"] | None = None,
+    max_context: int | None = None,
+    parallel: int = 8,
+    max_queue: int | None = None,
+    cache_bytes: int | None = None,
+    prefix_cache: bool = True,
+    on_progress: Callable[[str, int, int], object] | None = None,
+) -> Engine:
+    """Loads a folder or a Hub name. `on_progress` gets a file's name, its bytes done and its size during a download."""
+    options = {
+        "model": model,
+        "draft_model": draft_model,
+        "revision": revision,
+        "device": device,
+        "threads": threads,
+        "quantize": quantize,
+        "max_context": max_context,
+        "parallel": parallel,
+        "max_queue": max_queue,
+        "cache_bytes": cache_bytes,
+        "prefix_cache": prefix_cache,
+    }
+    return Engine(_core.Engine(_to_json(options), on_progress), parallel)

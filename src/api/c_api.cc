@@ -1,0 +1,196 @@
+// The C API, on top of the C++ one. No exception leaves it.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/spelling.h"
+#include "stretto/engine.h"
+#include "stretto/stretto.h"
+
+// NOLINTBEGIN(readability-identifier-naming): named by the C header.
+struct stretto_engine {
+  stretto::Engine engine;
+  std::string info;
+};
+
+struct stretto_generation {
+  stretto::Generation generation;
+  std::string text;  // Of the last event, as is the JSON.
+  std::string json;
+  stretto_event event{};
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace stretto {
+namespace {
+
+std::string& last_error() {
+  thread_local std::string message;
+  return message;
+}
+
+template <class Function>
+stretto_status guarded(std::initializer_list<const void*> required, Function function) noexcept {
+  try {
+    for (const void* pointer : required) {
+      if (pointer == nullptr) reject("a required argument is null");
+    }
+    return function();
+  } catch (const Error& error) {
+    last_error() = error.what();
+    if (error.kind() == ErrorKind::kInvalidArgument) return STRETTO_INVALID_ARGUMENT;
+    return error.kind() == ErrorKind::kBusy ? STRETTO_BUSY : STRETTO_FAILURE;
+  } catch (const std::exception& error) {
+    last_error() = error.what();
+    return STRETTO_FAILURE;
+  }
+}
+
+template <class T>
+void read_field(const std::string& name, const Json& value, T& field) {
+  if constexpr (std::is_same_v<T, std::string>) {
+    if (!value.is_string()) reject("{} must be a string", name);
+  } else if constexpr (std::is_same_v<T, bool>) {
+    if (!value.is_boolean()) reject("{} must be true or false", name);
+  } else {
+    const double number = value.is_number() ? value.get<double>() : -1;
+    if (number < 0 || number >= static_cast<double>(std::numeric_limits<T>::max()) || number != std::floor(number)) {
+      reject("{} must be a whole number, at least 0", name);
+    }
+  }
+  field = value.get<T>();
+}
+
+EngineOptions read_engine_options(std::string_view text) {
+  const Json fields = parse_json(text, "the engine's options", ErrorKind::kInvalidArgument);
+  if (!fields.is_object()) reject("the engine's options must be a JSON object");
+  EngineOptions options;
+  std::vector<std::string> names;
+  const auto read = [&](const char* name, auto& field) {
+    names.emplace_back(name);
+    if (fields.contains(name) && !fields[name].is_null()) read_field(name, fields[name], field);
+  };
+  read("model", options.model);
+  read("draft_model", options.draft_model);
+  read("revision", options.revision);
+  read("device", options.device);
+  read("threads", options.threads);
+  read("quantize", options.quantize);
+  read("max_context", options.max_context);
+  read("parallel", options.parallel);
+  read("max_queue", options.max_queue);
+  read("cache_bytes", options.cache_bytes);
+  read("prefix_cache", options.prefix_cache);
+  for (const auto& [name, value] : fields.get_ref<const Json::object_t&>()) {
+    if (std::ranges::count(names, name) == 0) reject("unknown engine option '{}'{}", name, suggest_name(name, names));
+  }
+  return options;
+}
+
+std::string info_json(const ModelInfo& info) {
+  return dump_json({{"name", info.name},
+                    {"family", info.family},
+                    {"methods", info.methods},
+                    {"device", info.device},
+                    {"layers", info.layers},
+                    {"hidden_size", info.hidden_size},
+                    {"vocab_size", info.vocab_size},
+                    {"max_context", info.max_context},
+                    {"takes_images", info.takes_images},
+                    {"parameters", info.parameters},
+                    {"weight_bytes", info.weight_bytes},
+                    {"cache_bytes_per_token", info.cache_bytes_per_token}});
+}
+
+std::string event_json(const Event& event) {
+  Json calls = Json::array();
+  for (const ToolCall& call : event.added.tool_calls) {
+    calls.push_back({{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
+  }
+  Json token_ids = Json::array();
+  for (const OutputToken& token : event.added.tokens) token_ids.push_back(token.id);
+  Json frame;
+  if (event.frame) {
+    frame = {{"spans", Json::array()}, {"step", event.frame->step}, {"total_steps", event.frame->total_steps}};
+    for (const DraftSpan& span : event.frame->spans) {
+      frame["spans"].push_back({{"text", span.text}, {"tokens", span.tokens}, {"settled", span.settled}});
+    }
+  }
+  return dump_json({{"text", event.added.text},
+                    {"reasoning_content", event.added.reasoning},
+                    {"tool_calls", calls},
+                    {"token_ids", token_ids},
+                    {"frame", frame}});
+}
+
+}  // namespace
+}  // namespace stretto
+
+int stretto_api_version() { return STRETTO_API_VERSION; }
+
+const char* stretto_version() { return stretto::version().data(); }
+
+const char* stretto_last_error() { return stretto::last_error().c_str(); }
+
+stretto_status stretto_engine_open(const char* options, stretto_progress progress, void* user,
+                                   stretto_engine** engine) {
+  return stretto::guarded({options, engine}, [&] {
+    stretto::EngineOptions parsed = stretto::read_engine_options(options);
+    if (progress != nullptr) {
+      parsed.on_progress = [=](std::string_view file, uint64_t done, uint64_t total) {
+        if (progress(user, std::string(file).c_str(), done, total) != 0) stretto::fail("the download was stopped");
+      };
+    }
+    stretto::Engine opened(parsed);
+    std::string info = stretto::info_json(opened.info());
+    *engine = new stretto_engine{std::move(opened), std::move(info)};
+    return STRETTO_OK;
+  });
+}
+
+void stretto_engine_close(stretto_engine* engine) { delete engine; }
+
+const char* stretto_engine_info(const stretto_engine* engine) {
+  return engine != nullptr ? engine->info.c_str() : nullptr;
+}
+
+stretto_status stretto_submit(stretto_engine* engine, const char* request, stretto_generation** generation) {
+  return stretto::guarded({engine, request, generation}, [&] {
+    *generation = new stretto_generation{engine->engine.submit(request)};
+    return STRETTO_OK;
+  });
+}
+
+stretto_status stretto_next(stretto_generation* generation, int timeout_ms, const stretto_event** event) {
+  return stretto::guarded({generation, event}, [&] {
+    if (timeout_ms >= 0 && !generation->generation.ready(std::chrono::milliseconds(timeout_ms))) return STRETTO_TIMEOUT;
+    const std::optional<stretto::Event> next = generation->generation.next();
+    if (!next) {
+      generation->generation.result();  // Throws if the events ended in a failure.
+      return STRETTO_DONE;
+    }
+    generation->text = next->added.text;
+    generation->json = stretto::event_json(*next);
+    generation->event = {generation->text.c_str(), generation->text.size(), generation->json.c_str()};
+    *event = &generation->event;
+    return STRETTO_OK;
+  });
+}
+
+stretto_status stretto_result(stretto_generation* generation, const char** result) {
+  return stretto::guarded({generation, result}, [&] {
+    *result = generation->generation.result().json.c_str();
+    return STRETTO_OK;
+  });
+}
+
+void stretto_cancel(stretto_generation* generation) {
+  if (generation != nullptr) generation->generation.cancel();
+}
+
+void stretto_generation_free(stretto_generation* generation) { delete generation; }
