@@ -1,4 +1,5 @@
 # make                builds build/stretto, with CUDA if nvcc is found
+# make library        also builds libstretto, which `cmake --install` needs
 # make run            builds, fetches a small chat model and answers a prompt
 # make test           builds and runs the tests
 # make lint           checks format, style and types
@@ -31,12 +32,15 @@ VENV := $(BUILD)/venv
 PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check --root-user-action=ignore
 TEST_REQUIREMENTS := requirements/test.txt requirements/test-data.txt
 
-.PHONY: stretto run test lint release-check clean configure configure-tests everything
+.PHONY: stretto library run test lint release-check clean configure configure-tests everything
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
 stretto: configure
 	@cmake --build $(BUILD) --parallel $(JOBS) --target stretto
+
+library: stretto
+	@cmake --build $(BUILD) --parallel $(JOBS) --target stretto_library
 
 run: stretto
 	@scripts/demo.sh $(BUILD)/stretto

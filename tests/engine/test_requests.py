@@ -1,7 +1,10 @@
 """What options do, and how wrong ones are refused."""
 
 import math
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -143,3 +146,8 @@ def test_too_little_memory_is_said_in_one_line(cpu_batch):
     assert done.returncode == 1
     assert "too little memory" in done.stderr
     assert done.stderr.count("\n") == 1
+
+
+def test_the_reference_page_matches_the_option_table(build_dir):
+    script = Path(__file__).resolve().parents[2] / "scripts" / "update_options_page.py"
+    subprocess.run([sys.executable, script, "--check", "--build", build_dir], check=True)
