@@ -11,8 +11,10 @@ namespace {
 constexpr int kMaxBacklog = kFeatureRows - kMaxDraftBlock;
 static_assert(kFeatureRows > kMaxTreeNodes);
 
-constexpr float kBlockNoiseWeight = 1;
-constexpr float kStepNoiseWeight = 1;
+// By measured acceptance (docs/methods.md): only a target's own head is close enough to it to share all of its draws.
+float default_noise_weight(const DrafterTraits& traits) {
+  return traits.kind == DraftKind::kMtp && traits.style == DraftStyle::kChain ? 1 : 0.5F;
+}
 
 class ModelDrafter final : public Drafter {
  public:
@@ -89,8 +91,7 @@ class ModelDrafter final : public Drafter {
 
   // Asks for draft `index`, and returns the handle by which a later stage takes it as input.
   Token score(Plan& plan, Row& row, int index) const {
-    const float weight =
-        context_.noise_weight(traits_.style == DraftStyle::kBlock ? kBlockNoiseWeight : kStepNoiseWeight);
+    const float weight = context_.noise_weight(default_noise_weight(traits_));
     if (traits_.state_width > 0) row.hidden = state_.row(0);
     ScoreRequest request = context_.sampler.draft(committed() + 1 + index, weight);
     if (wants_alternatives_) request.alternatives = kMaxAlternatives;

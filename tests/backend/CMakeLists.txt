@@ -1,4 +1,2 @@
-if(TARGET stretto_backend)
-  file(GLOB sources CONFIGURE_DEPENDS *.cc)
-  stretto_test(backend SOURCES ${sources} LINKS stretto_backend)
-endif()
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+stretto_test(backend SOURCES ${sources} LINKS stretto_backend)
