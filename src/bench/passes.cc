@@ -45,7 +45,7 @@ class HeldCompactTurbo final : public CanvasDecoder {
 
  private:
   void start_canvas() override {}
-  float belief_temperature() const override { return settings_.max_temperature; }
+  float belief_temperature(int /*step*/) const override { return settings_.max_temperature; }
   int belief_top_k() const override { return sequence_.settings().turbo.top_k; }
 
   int denoise() override {
