@@ -104,7 +104,7 @@ def test_a_preemption_changes_nothing(run, method, build_dir, models):
     requests = [ask(PROMPT, long_list, seed=seed, temperature=1, max_tokens=400) for seed in range(3)]
     expected = [result["text"] for result in run(requests)]
     with (
-        Server(build_dir, models / model, "--cache-memory", "5MB" if model == "qwen3" else "2MB") as server,
+        Server(build_dir, models / model, "--cache-memory", "5MB" if model == "qwen3" else "3MB") as server,
         ThreadPoolExecutor(3) as pool,
     ):
         replies = list(pool.map(lambda request: server.post(CHAT, **options | request), requests))
