@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 #include <deque>
 
 namespace stretto {
@@ -108,15 +110,15 @@ class EarnedPolicy final : public BlockPolicy {
 // pass. Where no block pays it drafts nothing, and probes at growing intervals.
 class AutoPolicy final : public BlockPolicy {
  public:
-  AutoPolicy(DraftKind kind, int block_size, const CostModel& costs)
-      : kind_(kind), block_size_(block_size), costs_(costs) {}
+  AutoPolicy(DraftKind kind, int block_size, CostModel& costs) : kind_(kind), block_size_(block_size), costs_(costs) {}
 
   int choose(const Outlook& outlook) override {
     const int most = std::min(block_size_ - 1, outlook.drafts);
     grade_ = &grades_[outlook.grade];
-    if (most == 0 || !costs_.knows_plain_pass()) return 0;
-    if (grade_->trials == 0) *grade_ = {.hits = kPriorTrials * outlook.prior_acceptance, .trials = kPriorTrials};
-    if (const int drafts = best_drafts(grade_->hits / grade_->trials, most); drafts > 0) {
+    pool_ = static_cast<int>(kind_) * Outlook::kGrades + outlook.grade;
+    if (grade_->seen.trials == 0) grade_->seen = {kPriorTrials * outlook.prior_acceptance, kPriorTrials};
+    if (most == 0 || !costs_.has_timings()) return 0;
+    if (const int drafts = best_drafts(acceptance(), most); drafts > 0) {
       grade_->probe_step = 0;
       return drafts;
     }
@@ -141,12 +143,14 @@ class AutoPolicy final : public BlockPolicy {
   }
 
   void observe(int drafted, int accepted) override {
-    if (drafted == 0) return;
-    // Drafts after the first wrong one say nothing. Evidence from before a pause counts for less.
-    const double kept = grade_->probe_step > 0 ? kKeptOverPause : kKeptPerRound;
-    grade_->hits = kept * grade_->hits + accepted;
-    grade_->trials = kept * grade_->trials + std::min(accepted + 1, drafted);
-    if (accepted == drafted) grade_->probe_interval = kMinProbeInterval;
+    Acceptance& seen = grade_->seen;
+    if (drafted > 0) {
+      // Drafts after the first wrong one say nothing. Evidence from before a pause counts for less.
+      const double kept = grade_->probe_step > 0 ? kKeptOverPause : kKeptPerRound;
+      seen = {kept * seen.hits + accepted, kept * seen.trials + std::min(accepted + 1, drafted)};
+      if (accepted == drafted) grade_->probe_interval = kMinProbeInterval;
+    }
+    costs_.share(pool_, seen);
   }
 
  private:
@@ -154,6 +158,7 @@ class AutoPolicy final : public BlockPolicy {
   static constexpr double kKeptPerRound = 0.96;
   static constexpr double kKeptOverPause = 0.6;
   static constexpr double kMinGain = 1.02;  // Timings are not exact, and plain decoding is the safe side.
+  static constexpr double kClearDeviations = 3;
   static constexpr double kMaxTreeCost = 1.2;
   static constexpr double kHopefulAcceptance = 0.9;
   static constexpr int kProbeDrafts = 2;
@@ -161,11 +166,20 @@ class AutoPolicy final : public BlockPolicy {
   static constexpr int kMaxProbeInterval = 128;
 
   struct Grade {
-    double hits = 0;
-    double trials = 0;
+    Acceptance seen;
     int probe_interval = kMinProbeInterval;
     int64_t probe_step = 0;  // 0 while drafting pays.
   };
+
+  // A request takes the batch's rate unless its own clearly differs. Luck would otherwise scatter the block sizes, and
+  // the pass would have another number of rows than was priced, and a new one at every step.
+  double acceptance() const {
+    const Acceptance& own = grade_->seen;
+    const Acceptance all = costs_.pooled(pool_);
+    if (all.trials == 0) return own.rate();
+    const double variance = all.rate() * (1 - all.rate()) / own.trials;
+    return std::abs(own.rate() - all.rate()) <= kClearDeviations * std::sqrt(variance) ? all.rate() : own.rate();
+  }
 
   int best_drafts(double acceptance, int most) const {
     int best = 0;
@@ -175,6 +189,9 @@ class AutoPolicy final : public BlockPolicy {
     for (int drafts = 1; drafts <= most; ++drafts) {
       all_right *= acceptance;
       tokens += all_right;
+      // Blocks of 2, 3, 4, 6, 8, 12 and so on lose under 1% to any other, and leave few sizes to time and to capture.
+      const unsigned block = drafts + 1;
+      if (drafts < most && !std::has_single_bit(block % 3 == 0 ? block / 3 : block)) continue;
       const std::optional<double> verify = costs_.pass_seconds(drafts + 1);
       const std::optional<double> draft = kind_ == DraftKind::kNgram  ? 0.0
                                           : kind_ == DraftKind::kSelf ? verify
@@ -200,15 +217,16 @@ class AutoPolicy final : public BlockPolicy {
 
   DraftKind kind_;
   int block_size_;
-  const CostModel& costs_;
+  CostModel& costs_;
   std::array<Grade, Outlook::kGrades> grades_;
-  Grade* grade_ = nullptr;  // Of the present round.
+  Grade* grade_ = nullptr;  // Of the present round, as is the pool.
+  int pool_ = 0;
 };
 
 }  // namespace
 
 std::unique_ptr<BlockPolicy> make_block_policy(const SpeculationSettings& settings, const DrafterTraits& drafter,
-                                               const CostModel& costs) {
+                                               CostModel& costs) {
   const DraftPolicy policy = settings.policy;
   const DraftKind kind = drafter.kind;
   const int fallback = policy == DraftPolicy::kAuto ? drafter.max_block_size : drafter.block_size;

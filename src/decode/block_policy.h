@@ -36,6 +36,6 @@ class BlockPolicy {
 };
 
 std::unique_ptr<BlockPolicy> make_block_policy(const SpeculationSettings& settings, const DrafterTraits& drafter,
-                                               const CostModel& costs);
+                                               CostModel& costs);
 
 }  // namespace stretto

@@ -3,79 +3,93 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/rounding.h"
+
 namespace stretto {
 namespace {
 
-// A timing is forgotten after this many steps, and so taken again. The first runs of a size pay for allocations and
-// graph capture, so one that rests on few samples goes sooner.
-constexpr int kTrustedSteps = 512;
-constexpr int kDoubtedSteps = 48;
+// The first runs of a size pay for allocations and graph capture, so a timing counts in full only from this many on.
 constexpr int kTrustedSamples = 3;
+constexpr double kDoubt = 0.04;
+
+// A timing also shrinks with age, until its size is tried again: it may have been taken on a busy machine.
+constexpr int kAgingSteps = 1024;
+constexpr double kMaxDiscount = 0.75;
 
 constexpr int kMaxGrowth = 4;
 constexpr int kKeysAlike = 2048;  // Below this many, attention is a small part of a pass.
 
+// Larger sizes go together as a GPU's row tiles take them.
+int bucket_of(int size) { return size <= 32 ? size : round_up(size, 16); }
+
 }  // namespace
 
 // Noise only ever adds time.
-double CostCurve::Point::seconds() const {
-  return *std::min_element(samples.begin(), samples.begin() + std::min<int>(count, samples.size()));
+double CostCurve::Point::timed() const {
+  return *std::min_element(samples.begin(), samples.begin() + std::clamp<int>(count, 1, samples.size()));
 }
 
-bool CostCurve::Point::fresh(int64_t now) const {
-  return now - step < (count >= kTrustedSamples ? kTrustedSteps : kDoubtedSteps);
+double CostCurve::Point::hoped(int64_t now) const {
+  const int64_t doubts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
+  return timed() * (1 - std::min(kMaxDiscount, kDoubt * doubts));
 }
 
 void CostCurve::record(int size, double seconds, int64_t step) {
-  Point& point = points_[size <= 32 ? size : (size + 15) / 16 * 16];
-  point.size = size;
+  if (std::exchange(borrowed_, false)) {
+    const double shift = seconds - interpolate(size, [](const Point& point) { return point.timed(); });
+    for (auto& [bucket, point] : points_) point.samples[0] = std::max(point.samples[0] + shift, point.samples[0] / 4);
+  }
+  Point& point = points_[bucket_of(size)];
+  point.size = bucket_of(size);
   point.samples[point.count++ % point.samples.size()] = seconds;
   point.step = step;
 }
 
-bool CostCurve::has_timed_up_to(int size, int64_t step) const {
-  return std::ranges::any_of(points_,
-                             [&](const auto& entry) { return entry.second.fresh(step) && entry.second.size <= size; });
+void CostCurve::borrow(const CostCurve& other) {
+  for (const auto& [bucket, point] : other.points_) points_[bucket] = {point.size, {point.timed()}, 0, point.step};
+  borrowed_ = !points_.empty();
+}
+
+template <class Value>
+double CostCurve::interpolate(int size, Value value) const {
+  size = bucket_of(size);
+  const auto line = [&](const Point& from, const Point& to, const Point& through) {
+    const double slope = &from == &to ? 0 : std::max(0.0, value(to) - value(from)) / (to.size - from.size);
+    return value(through) + slope * (size - through.size);
+  };
+  const Point& first = points_.begin()->second;
+  const Point& last = points_.rbegin()->second;
+  if (size > last.size) return line(first, last, last);
+  if (size < first.size) {
+    const double proportional = value(first) * size / first.size;
+    return &first == &last ? proportional : std::max(proportional, line(first, last, first));
+  }
+  auto above = points_.lower_bound(size);
+  double seconds =
+      above->first == size ? value(above->second) : line(std::prev(above)->second, above->second, above->second);
+  for (; above != points_.end(); ++above) seconds = std::min(seconds, value(above->second));  // Less never costs more.
+  return seconds;
 }
 
 std::optional<double> CostCurve::seconds(int size, int64_t step) const {
-  const Point* first = nullptr;
-  const Point* below = nullptr;
-  const Point* above = nullptr;
-  double ceiling = 0;  // A smaller size never really costs more.
-  for (const auto& [bucket, point] : points_) {
-    if (!point.fresh(step)) continue;
-    if (first == nullptr) first = &point;
-    if (point.size <= size) below = &point;
-    if (point.size < size) continue;
-    ceiling = above == nullptr ? point.seconds() : std::min(ceiling, point.seconds());
-    if (above == nullptr) above = &point;
-  }
-  if (first == nullptr) return 0.0;
-  if (below == nullptr) return ceiling * size / above->size;
-  if (below == above) return ceiling;
-
-  const auto slope = [](const Point& from, const Point& to) {
-    return &from == &to ? 0 : std::max(0.0, to.seconds() - from.seconds()) / (to.size - from.size);
-  };
-  if (above != nullptr) return std::min(ceiling, below->seconds() + slope(*below, *above) * (size - below->size));
-  if (size > kMaxGrowth * below->size) return std::nullopt;
-  return below->seconds() + slope(*first, *below) * (size - below->size);
+  if (points_.empty()) return 0.0;
+  if (size > kMaxGrowth * points_.rbegin()->first) return std::nullopt;
+  return interpolate(size, [step](const Point& point) { return point.hoped(step); });
 }
 
 void CostModel::begin_step(const Load& load) {
   load_ = load;
   ++step_;
+  const Curves* previous = current_;
   current_ = &curves_[{std::bit_width<unsigned>(load.followers), std::bit_width<uint64_t>(load.keys / kKeysAlike)}];
+  if (current_->pass.empty()) current_->pass.borrow(previous->pass);
+  if (current_->drafting.empty()) current_->drafting.borrow(previous->drafting);
+  for (auto& [kind, pool] : pools_) pool.last = std::exchange(pool.growing, {});
 }
 
 void CostModel::record_pass(int rows, double seconds) { current_->pass.record(rows, seconds, step_); }
 
 void CostModel::record_drafting(int drafts, double seconds) { current_->drafting.record(drafts, seconds, step_); }
-
-bool CostModel::knows_plain_pass() const {
-  return current_->pass.has_timed_up_to(load_.other_rows + load_.followers, step_);
-}
 
 std::optional<double> CostModel::pass_seconds(int rows) const {
   return current_->pass.seconds(load_.other_rows + load_.followers * rows, step_);
@@ -83,6 +97,16 @@ std::optional<double> CostModel::pass_seconds(int rows) const {
 
 std::optional<double> CostModel::drafting_seconds(int drafts) const {
   return current_->drafting.seconds(load_.followers * drafts, step_);
+}
+
+void CostModel::share(int kind, const Acceptance& seen) {
+  Acceptance& sum = pools_[kind].growing;
+  sum = {sum.hits + seen.hits, sum.trials + seen.trials};
+}
+
+Acceptance CostModel::pooled(int kind) const {
+  const auto pool = pools_.find(kind);
+  return pool != pools_.end() ? pool->second.last : Acceptance{};
 }
 
 }  // namespace stretto

@@ -15,27 +15,44 @@ struct Load {
   int64_t keys = 0;    // The lengths of all requests, summed.
 };
 
-// Seconds as a function of a size, through the sizes that were timed lately.
+// Seconds as a function of a size, through the sizes that were timed.
 class CostCurve {
  public:
   void record(int size, double seconds, int64_t step);
 
-  // Where nothing was timed it guesses low, so that the size gets tried; but not far beyond the largest one timed.
+  // Starts a curve for a new load from that of a neighbouring one. The first timing shifts all of it.
+  void borrow(const CostCurve& other);
+
+  // Where a timing is missing, scant or old it guesses low, so that the size gets tried; but it does not guess far
+  // beyond the largest size timed.
   std::optional<double> seconds(int size, int64_t step) const;
-  bool has_timed_up_to(int size, int64_t step) const;
+
+  bool empty() const { return points_.empty(); }
 
  private:
   struct Point {
     int size = 0;
     std::array<double, 4> samples{};
-    int count = 0;
+    int count = 0;  // 0 if samples[0] is borrowed.
     int64_t step = 0;
 
-    double seconds() const;
-    bool fresh(int64_t now) const;
+    double timed() const;
+    double hoped(int64_t now) const;
   };
 
+  template <class Value>
+  double interpolate(int size, Value value) const;
+
   std::map<int, Point> points_;
+  bool borrowed_ = false;
+};
+
+// Drafts that were right, of those that were tried with all before them right.
+struct Acceptance {
+  double hits = 0;
+  double trials = 0;
+
+  double rate() const { return hits / trials; }
 };
 
 class CostModel {
@@ -46,14 +63,16 @@ class CostModel {
   void record_drafting(int drafts, double seconds);
 
   int64_t step() const { return step_; }
-
-  // Whether the plain pass, which everything is compared with, has been timed at this load.
-  bool knows_plain_pass() const;
+  bool has_timings() const { return !current_->pass.empty(); }
 
   // For a step in which every follower runs this many rows of the target, or has this many drafts made by the draft
   // model. Nothing means that it is too far from anything timed to try yet.
   std::optional<double> pass_seconds(int rows) const;
   std::optional<double> drafting_seconds(int drafts) const;
+
+  // Followers pool what they have seen of each kind of draft, and read the last step's sum.
+  void share(int kind, const Acceptance& seen);
+  Acceptance pooled(int kind) const;
 
  private:
   struct Curves {
@@ -61,10 +80,16 @@ class CostModel {
     CostCurve drafting;
   };
 
+  struct Pool {
+    Acceptance last;
+    Acceptance growing;
+  };
+
   Load load_;
   int64_t step_ = 0;
   std::map<std::pair<int, int>, Curves> curves_;  // By the magnitudes of the followers and of the keys.
   Curves* current_ = &curves_[{}];
+  std::map<int, Pool> pools_;
 };
 
 }  // namespace stretto

@@ -21,7 +21,7 @@ struct DecodeContext {
   Target& target;
   DraftModel* draft_model;  // May be null.
   BlockPool& pool;
-  const CostModel& costs;
+  CostModel& costs;
 };
 
 // Planning may throw OutOfBlocks and be called again, so only `take` moves a decoder on.

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <functional>
+#include <numeric>
 
 #include "base/keyed_random.h"
 #include "decode/block_policy.h"
@@ -61,6 +62,12 @@ struct Machine {
 constexpr Machine kGpu{0.003, 0.25};
 constexpr Machine kCpu{0.25, 0.3};
 
+int lucky_run(int drafted, double acceptance, uint64_t& draws) {
+  int accepted = 0;
+  while (accepted < drafted && (mix(++draws) >> 11) * 0x1p-53 < acceptance) ++accepted;
+  return accepted;
+}
+
 // Tokens per unit of time over 512 tokens of each request, whose drafts are each right with `acceptance(tokens so
 // far)`.
 double simulate(const Machine& machine, int requests, const SpeculationSettings& settings,
@@ -77,8 +84,7 @@ double simulate(const Machine& machine, int requests, const SpeculationSettings&
     int drafts = 0;
     for (auto& policy : policies) {
       const int drafted = policy->choose({.drafts = 99});
-      int accepted = 0;
-      while (accepted < drafted && (mix(++draws) >> 11) * 0x1p-53 < acceptance(tokens / requests)) ++accepted;
+      const int accepted = lucky_run(drafted, acceptance(tokens / requests), draws);
       policy->observe(drafted, accepted);
       drafts += drafted;
       tokens += accepted + 1;
@@ -119,6 +125,33 @@ TEST(AutoPolicy, FindsTheBestBlockFromAColdStart) {
   }
 }
 
+TEST(AutoPolicy, GivesLikeRequestsOneBlockAndAnUnlikeOneItsOwn) {
+  CostModel costs;
+  std::vector<std::unique_ptr<BlockPolicy>> policies(16);
+  for (auto& policy : policies)
+    policy = make_block_policy({}, {.kind = DraftKind::kDflash, .max_block_size = 16}, costs);
+  std::vector<int> drafts(16);
+  uint64_t draws = 0;
+  for (int step = 0; step < 60; ++step) {
+    costs.begin_step({.followers = 16});
+    for (int i = 0; i < 16; ++i) drafts[i] = policies[i]->choose({.drafts = 99});
+    for (int i = 0; i < 16; ++i) policies[i]->observe(drafts[i], lucky_run(drafts[i], i == 0 ? 0 : 0.8, draws));
+    const int rows = std::accumulate(drafts.begin(), drafts.end(), 16);
+    costs.record_pass(rows, kGpu.pass(rows));
+  }
+  EXPECT_EQ(std::count(drafts.begin(), drafts.end(), drafts[1]), 15);
+  EXPECT_LT(drafts[0], drafts[1]);
+}
+
+TEST(CostModel, ShiftsWhatItKnowsToANewLoad) {
+  CostModel costs;
+  costs.begin_step({.keys = 1000});
+  for (const int rows : {1, 1, 1, 16, 16, 16}) costs.record_pass(rows, kCpu.pass(rows));
+  costs.begin_step({.keys = 16000});
+  for (int i = 0; i < 3; ++i) costs.record_pass(16, kCpu.pass(16) + 2);
+  EXPECT_DOUBLE_EQ(costs.pass_seconds(1).value(), kCpu.pass(1) + 2);
+}
+
 TEST(AutoPolicy, ResumesWhenDraftsBecomeRight) {
   // Never resuming gives 1, and resuming at once 512 / (100 + 412 / 6.3) = 3.1.
   EXPECT_GT(simulate(kGpu, 1, {}, [](int tokens) { return tokens < 100 ? 0.0 : 0.9; }), 2.2);
@@ -136,7 +169,7 @@ TEST(AutoPolicy, AffordsTreesOnlyWhereRowsAreCheap) {
 }
 
 TEST(AdaptivePolicy, StepsADflashBlockDownAndUp) {
-  const CostModel costs;
+  CostModel costs;
   const auto policy =
       make_block_policy({.policy = DraftPolicy::kAdaptive}, {.kind = DraftKind::kDflash, .block_size = 16}, costs);
   const auto round = [&](bool right) {
