@@ -3,11 +3,12 @@
 set -eu
 stretto=$1
 model=HuggingFaceTB/SmolLM2-135M-Instruct
-prompt='Repeat this text exactly, but change "Monday" to "Friday":
+prompt='Correct the spelling in this text. Reply with the corrected text only.
 
-The library will be closed on Monday while the heating is repaired. Books that are due on Monday may be returned the
-next day without a fine. The reading room, the map collection and the cafe on the ground floor will open again at nine
-in the morning, and all evening classes will take place at the usual times.'
+The libary will be closed on Monday while the heating is repaired. '\
+'Books that are due on Monday may be returned the next day without a fine. '\
+'The reading room, the map collection and the cafe on the ground floor will open again at nine in the morning, '\
+'and all evening classes will take place at the usual times.'
 
 if ! "$stretto" info "$model" >/dev/null; then
   echo "Could not get $model from the Hub. Running the toy Nemotron checkpoint of the tests instead:" >&2

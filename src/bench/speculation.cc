@@ -181,7 +181,11 @@ void time_workload(const Rig& rig, const DrafterTraits& drafter, int requests, i
 
   for (const double acceptance : rig.options.acceptances) {
     workload.status(strformat("acceptance {}", acceptance));
-    const Run automatic = workload.run({.kind = drafter.kind, .tree_size = 0}, acceptance);
+    // A GPU captures a graph for each new shape of pass, which whichever run came first would pay for alone. A batch
+    // has too many shapes for that to matter.
+    const SpeculationSettings auto_policy{.kind = drafter.kind, .tree_size = 0};
+    if (requests == 1 && acceptance > 0) workload.run(auto_policy, acceptance);
+    const Run automatic = workload.run(auto_policy, acceptance);
     PolicyRates rates{.requests = requests,
                       .context = context,
                       .acceptance = acceptance,
@@ -191,6 +195,7 @@ void time_workload(const Rig& rig, const DrafterTraits& drafter, int requests, i
     const auto promise = [acceptance](const Trial& trial) { return trial.tokens_per_second(acceptance); };
     if (const Trial best = std::ranges::max(trials, {}, promise); promise(best) * plain.median_step > kWorthRunning) {
       rates.best_block = best.block;
+      if (requests == 1) workload.run(workload.fixed(best.block), acceptance);
       rates.fixed = workload.run(workload.fixed(best.block), acceptance).tokens_per_second;
     }
     rig.results.policies.push_back(rates);
