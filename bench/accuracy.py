@@ -64,7 +64,7 @@ class Engines:
             return peer.logits(len(tokens))
 
     def stretto(self, name: str, tokens: Sequence[int]) -> np.ndarray:
-        program = self.arguments.build / "src" / "bench" / "write_logits"
+        program = self.arguments.build / "write_logits"
         command = [str(program), str(self.folder), "none" if name == "BF16" else name, "cpu"]
         done = subprocess.run(command, input=" ".join(map(str, tokens)).encode(), stdout=subprocess.PIPE, check=True)
         return np.frombuffer(done.stdout, np.float32).reshape(len(tokens), -1)

@@ -5,6 +5,7 @@ pip builds that package from source for this processor. LLAMA_CPP_LIB_PATH names
 
 import argparse
 import ctypes
+import logging
 import os
 import statistics
 import subprocess
@@ -27,7 +28,7 @@ FILE_TYPES = {
     "pure Q4_0": (llama.LLAMA_FTYPE_MOSTLY_Q4_0, True),
 }
 
-llama.set_verbose(False)
+logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 llama.llama_backend_init()
 
 

@@ -112,7 +112,7 @@ def test_the_logits_are_those_behind_a_reply(build_dir, models):
     request = json.dumps({"prompt_token_ids": prompt, "max_tokens": 1, "temperature": 0, "logprobs": True})
     batch = [build_dir / "stretto", "batch", "--model", models / "qwen3", "--device", "cpu", "--quantize", "int4", "-"]
     reply = json.loads(subprocess.check_output(batch, input=request, text=True))
-    program = [build_dir / "src" / "bench" / "write_logits", models / "qwen3", "int4", "cpu"]
+    program = [build_dir / "write_logits", models / "qwen3", "int4", "cpu"]
     data = subprocess.check_output(program, input=" ".join(map(str, prompt)).encode())
     last = struct.unpack("4096f", data)[-1024:]
     assert reply["token_ids"] == [last.index(max(last))]
