@@ -27,7 +27,7 @@ START_TURNS = 9
 
 
 def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Results:
-    """Each turn is a run of Stretto and then one of llama.cpp. Every figure is the median of the turns."""
+    """Each turn is a run of Stretto and then one of llama.cpp. Each engine's best turn counts."""
     file = llama_peer.gguf_file(arguments, "qwen3-0.6b", write_random_qwen3, kind)
     context, repeats = arguments.context, arguments.repeats
     flags = {"shape": "qwen3-0.6b", "device": "cpu", "threads": arguments.threads, "quantize": quantize}
@@ -38,16 +38,18 @@ def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Resu
         with llama_peer.Model(file, arguments.threads, context + PREFILL) as peer:
             peer.decode(range(context), 0, 1)
             passes = [peer.median_ms(rows, context, rows, 3, repeats) for rows in ROWS]
-            theirs.append([*passes, peer.median_ms(PREFILL, 0, 1, 1, min(repeats, 3))])
+            theirs.append([*passes, peer.median_ms(PREFILL, 0, 1, 1, min(repeats, 5))])
 
-    result: Results = ours[-1] | {"peer": f"{llama_peer.VERSION}, {kind}"}
-    result["read_gb_per_second"] = statistics.median(run["read_gb_per_second"] for run in ours)
+    # The floors are those of the turn that measured the highest bandwidth.
+    result: Results = max(ours, key=lambda run: run["read_gb_per_second"])
+    result["peer"] = f"{llama_peer.VERSION}, {kind}"
     for i, row in enumerate(result["passes"] + result["prefill"]):
-        turns = [(run["passes"] + run["prefill"])[i] for run in ours]
-        row |= {
-            key: statistics.median(turn[key] for turn in turns) for key, value in row.items() if type(value) is float
-        }
-        row["peer_ms"] = statistics.median(times[i] for times in theirs)
+        row["ms"] = min((run["passes"] + run["prefill"])[i]["ms"] for run in ours)
+        row["peer_ms"] = min(times[i] for times in theirs)
+        if "floor_ms" in row:
+            row["bandwidth_share"] = row["floor_ms"] / row["ms"]
+        else:
+            row["tokens_per_second"] = row["tokens"] / row["ms"] * 1e3
     return result
 
 
@@ -112,8 +114,8 @@ def main() -> int:
     parser = make_parser(__doc__, "cpu", [*FORMATS, "start", "turbo"])
     llama_peer.add_flags(parser)
     parser.add_argument("--context", type=int, default=128, help="tokens in the cache before each pass")
-    parser.add_argument("--turns", type=int, default=3, help="runs of each engine")
-    parser.add_argument("--repeats", type=int, default=5, help="timed passes in each run")
+    parser.add_argument("--turns", type=int, default=2, help="runs of each engine")
+    parser.add_argument("--repeats", type=int, default=3, help="timed passes in each run")
     arguments = parser.parse_args()
     sections: dict[str, Callable[[], Any]] = {
         name: partial(time_format, arguments, *pair) for name, pair in FORMATS.items()

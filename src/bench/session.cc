@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "base/error.h"
 #include "base/keyed_random.h"
@@ -11,6 +12,11 @@ namespace stretto::bench {
 namespace {
 
 size_t peak_resident_bytes() {
+  // On Linux, getrusage also counts what the parent process held before this program started.
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (size_t kibibytes = 0; word == "VmHWM:" && status >> kibibytes) return kibibytes * 1024;
+  }
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
 #ifdef __APPLE__
