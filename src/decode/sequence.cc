@@ -27,8 +27,11 @@ bool Sequence::emit(const Score& score) {
   return !finish_reason_;
 }
 
+// The guard is against turbo's frozen rows, which steering does without. There it would only cut indentation and
+// digits.
 bool Sequence::repeats_too_often() const {
-  const int guard = settings_.method == Method::kTurboDiffusion ? settings_.turbo.repeat_guard : 0;
+  const bool freezes = settings_.method == Method::kTurboDiffusion && !counters.steered;
+  const int guard = freezes ? settings_.turbo.repeat_guard : 0;
   if (guard == 0 || size() - prompt_size_ < guard) return false;
   return std::all_of(tokens_.rbegin(), tokens_.rbegin() + guard, [&](Token token) { return token == tokens_.back(); });
 }

@@ -2,10 +2,11 @@
 
 #include <grammar_functor.h>
 #include <lark_converter.h>
-#include <structural_tag.h>
+#include <support/utils.h>
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <thread>
 
@@ -44,6 +45,7 @@ namespace stretto {
 namespace {
 
 constexpr int64_t kCacheBytes = int64_t{256} << 20;
+constexpr size_t kRulesCacheBytes = size_t{16} << 20;
 constexpr unsigned kMaxCompileThreads = 8;
 constexpr size_t kMaxForcedBytes = 4096;
 
@@ -158,6 +160,27 @@ struct Grammar {
 };
 
 struct GrammarCompiler::Parts {
+  // XGrammar's cache goes by the rules, and this one saves writing them. It is emptied when it is full.
+  std::string rules_for(const ReplyShape& shape) {
+    std::string key = grammar::shape_key(shape);
+    std::unique_lock lock(mutex);
+    if (const auto known = rules_by_shape.find(key); known != rules_by_shape.end()) return known->second;
+    lock.unlock();
+    std::string rules = grammar::write_reply_rules(shape, vocabulary->calls);
+    lock.lock();
+    rules_bytes += key.size() + rules.size();
+    rules_by_shape.emplace(std::move(key), rules);
+    if (rules_bytes > kRulesCacheBytes) {
+      rules_by_shape.clear();
+      rules_bytes = 0;
+    }
+    return rules;
+  }
+
+  std::mutex mutex;
+  std::map<std::string, std::string> rules_by_shape;
+  size_t rules_bytes = 0;
+
   std::shared_ptr<const Vocabulary> vocabulary;
   std::once_flag built;
   std::optional<xgrammar::GrammarCompiler> compiler;
@@ -178,7 +201,7 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const ReplyShape& shape,
       reject("structured output needs thinking off: no token of this model ends a thought");
     thought = Thought::kNone;
   }
-  const std::string rules = grammar::write_reply_rules(shape, vocabulary.calls);
+  const std::string rules = parts_->rules_for(shape);
   std::call_once(parts_->built, [&] { parts_->compiler = make_compiler(vocabulary); });
   return std::make_shared<Grammar>(Grammar{parts_->vocabulary, parts_->compiler->CompileGrammar(rules), thought});
 }

@@ -136,12 +136,12 @@ Pattern read_pattern(std::string_view pattern) {
 std::string format_pattern(std::string_view format) {
   const std::string leap_year = R"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)";
   const std::string day = R"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)";
-  const std::string date = R"(([1-9]\d{3}-()" + day + ")|(" + leap_year + ")-02-29)";
+  std::string date = R"(([1-9]\d{3}-()" + day + ")|(" + leap_year + ")-02-29)";
   const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
-  const std::string time = minute + R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])" + minute + ")";
+  std::string time = minute + R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])" + minute + ")";
   const std::string clock = R"(T(\d{1,6}H(\d{1,6}M(\d{1,6}S)?)?|\d{1,6}M(\d{1,6}S)?|\d{1,6}S))";
   const std::string label = "[A-Za-z0-9]+(-[A-Za-z0-9]+)*";
-  const std::string host = "(" + label + R"(\.)+[A-Za-z]{2,12})";
+  std::string host = "(" + label + R"(\.)+[A-Za-z]{2,12})";
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
   const std::string url_text = "([A-Za-z0-9._~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*";
 

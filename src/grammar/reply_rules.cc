@@ -104,6 +104,12 @@ class ReplyWriter {
 
 }  // namespace
 
+std::string shape_key(const ReplyShape& shape) {
+  std::string key = strformat("{} {}", shape.several_calls, shape.schema != nullptr ? dump_json(*shape.schema) : "");
+  for (const Json* tool : shape.tools) key += '\n' + dump_json(*tool);
+  return key;
+}
+
 std::string write_reply_rules(const ReplyShape& shape, const CallSyntax& syntax) {
   return ReplyWriter(syntax).write(shape);
 }

@@ -28,6 +28,9 @@ struct CallSyntax {
   std::string string_quote;
 };
 
+// Equal for shapes that have the same rules.
+std::string shape_key(const ReplyShape& shape);
+
 // In EBNF. Rejects a schema that cannot be enforced.
 std::string write_reply_rules(const ReplyShape& shape, const CallSyntax& syntax);
 

@@ -8,8 +8,12 @@ namespace stretto::grammar {
 namespace {
 
 constexpr size_t kMaxParts = 50'000;
-constexpr size_t kMaxTextPositions = 2048;
+constexpr size_t kMaxTextPositions = 1024;
 constexpr size_t kBytesPerPart = 16;  // Of a rule's body.
+
+// XGrammar's time grows faster than the length of a rule, and faster still with that of a literal.
+constexpr size_t kMaxRuleBytes = size_t{128} << 10;
+constexpr size_t kMaxLiteralBytes = 4096;
 
 bool is_name_char(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
 
@@ -28,6 +32,8 @@ size_t lexeme_size(std::string_view text) {
 }  // namespace
 
 std::string literal(std::string_view text) {
+  if (text.size() > kMaxLiteralBytes)
+    reject("a key, enum or const has a string of more than {} bytes", kMaxLiteralBytes);
   std::string quoted = "\"";
   for (const char c : text) {
     const bool plain = static_cast<unsigned char>(c) >= ' ' && c != '"' && c != '\\';
@@ -47,6 +53,7 @@ std::string hole_name(size_t index) { return strformat("@{}", index); }
 std::string Rules::new_name() { return strformat("r{}", named_++); }
 
 void Rules::define(std::string_view head, std::string_view body) {
+  if (body.size() > kMaxRuleBytes) reject("an enum, a const or a list of tools is too large");
   spend_parts(1 + body.size() / kBytesPerPart);
   text_ += strformat("{} ::= {}\n", head, body);
 }

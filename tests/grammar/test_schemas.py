@@ -92,6 +92,8 @@ REFUSED = [
     ("nested", nested(70)),
     ("too large", doubling(25)),
     ("too large", {"enum": list(range(60000))}),
+    ("too large", {"enum": [f"word {n}" for n in range(20000)]}),
+    ("const", {"const": "ab" * 150000}),
     ("larger than", {"description": "x" * (1 << 20)}),
 ]
 
