@@ -73,7 +73,7 @@ def time_start(arguments: argparse.Namespace) -> Results:
 
 
 def time_turbo(arguments: argparse.Namespace) -> Any:
-    shape = {"shape": "diffusion-gemma", "layers": 6, "sections": "steps", "rows": "8,32,128", "repeats": 3}
+    shape = {"shape": "diffusion-gemma", "layers": 6, "sections": "steps", "rows": 32, "repeats": 2}
     return stretto_bench(arguments.build, device="cpu", threads=arguments.threads, context=arguments.context, **shape)
 
 
