@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import Results
 
-WIDTH, HEIGHT = 720, 400
+WIDTH, HEIGHT = 750, 400
 LEFT, RIGHT, TOP, BOTTOM = 56, 540, 44, 352
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#555555", "#e69f00"]
 
