@@ -95,7 +95,8 @@ $(VENV)/lint/.ready: requirements/lint.txt
 	$(@D)/bin/python $(PIP_INSTALL) -r $<
 	@touch $@
 
-$(VENV)/release/.ready: requirements/release.yml $(TEST_REQUIREMENTS)
+$(VENV)/release/.ready: requirements/release.yml requirements/formats.txt $(TEST_REQUIREMENTS)
 	$(PYTHON) scripts/create_prefix.py $< $(@D)
 	$(install_test_requirements)
+	$(@D)/bin/python $(PIP_INSTALL) --no-deps -r requirements/formats.txt
 	@touch $@
