@@ -13,15 +13,34 @@ set_target_properties(stretto_library PROPERTIES INSTALL_RPATH ${origin}/stretto
 install(TARGETS stretto RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION bin)
 install(TARGETS stretto_library EXPORT stretto LIBRARY DESTINATION lib)
 
+get_filename_component(prefix_libraries ${STRETTO_PCRE2_LIBRARY} DIRECTORY)
 # The C++ runtime and OpenSSL must be the system's, since other code in the process uses those too.
 if(NOT CMAKE_CROSSCOMPILING)
-  get_filename_component(prefix_libraries ${STRETTO_PCRE2_LIBRARY} DIRECTORY)
   install(RUNTIME_DEPENDENCY_SET libraries
     DESTINATION lib/stretto
     DIRECTORIES ${prefix_libraries}
     PRE_EXCLUDE_REGEXES "^lib(stdc\\+\\+|gcc_s|crypto|c|m|dl|rt|pthread)\\.so" "^ld-"
     POST_EXCLUDE_REGEXES "^/(usr/)?lib")
 endif()
+
+set(licenses share/licenses/stretto)
+install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${licenses})
+FetchContent_GetProperties(xgrammar)
+install(FILES ${xgrammar_SOURCE_DIR}/LICENSE ${xgrammar_SOURCE_DIR}/NOTICE DESTINATION ${licenses}/xgrammar)
+# XGrammar includes DLPack, and picojson, whose licence is the top of its header.
+install(FILES ${xgrammar_SOURCE_DIR}/3rdparty/dlpack/LICENSE DESTINATION ${licenses}/dlpack)
+install(FILES ${xgrammar_SOURCE_DIR}/3rdparty/picojson/picojson.h DESTINATION ${licenses}/picojson)
+
+# The notices of the libraries that are compiled in or copied, where they came from conda packages.
+foreach(package IN ITEMS cli11 cpp-httplib fmt libedit libhwy libjpeg-turbo libpng libutf8proc libzlib ncurses
+                         nlohmann_json pcre2 prometheus-cpp)
+  file(GLOB record ${prefix_libraries}/../conda-meta/${package}-[0-9]*.json)
+  if(record)
+    file(READ ${record} description)
+    string(JSON unpacked ERROR_VARIABLE ignored GET "${description}" extracted_package_dir)
+    install(DIRECTORY ${unpacked}/info/licenses/ DESTINATION ${licenses}/${package} OPTIONAL)
+  endif()
+endforeach()
 
 if(SKBUILD)
   set_target_properties(stretto_python PROPERTIES INSTALL_RPATH ${origin}/lib)
