@@ -2,6 +2,7 @@
 # make library        also builds libstretto, which `cmake --install` needs
 # make run            builds, fetches a small chat model and answers a prompt
 # make test           builds and runs the tests
+# make sanitize       fuzzes the parsers briefly under ASan and UBSan, which needs Clang
 # make lint           checks format, style and types
 # make release-check  runs the slow tests, which need PyTorch and the Hub, and scripts/release/*
 # make clean          removes the build folder
@@ -32,7 +33,7 @@ VENV := $(BUILD)/venv
 PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check --root-user-action=ignore
 TEST_REQUIREMENTS := requirements/test.txt requirements/test-data.txt
 
-.PHONY: stretto library run test lint release-check clean configure configure-tests everything
+.PHONY: stretto library run test sanitize lint release-check clean configure configure-tests everything
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -48,6 +49,9 @@ run: stretto
 test: everything
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure
 	$(VENV)/test/bin/python -m pytest -m "not slow"
+
+sanitize: configure
+	JOBS=$(JOBS) tests/fuzz/run.sh -seed=1 -runs=2000
 
 lint: $(VENV)/lint/.ready configure-tests
 	$(VENV)/lint/bin/python scripts/lint.py --build $(BUILD) --jobs $(JOBS)

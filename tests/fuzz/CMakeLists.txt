@@ -1,0 +1,17 @@
+# libFuzzer programs for the parsers. run.sh configures a build folder of their own, with Clang and the sanitizers.
+if(NOT STRETTO_FUZZ)
+  return()
+endif()
+
+# Only the part of the layer that reads files, which halves its build time.
+set(readers file.cc names.cc safetensors.cc tensor.cc torch/archive.cc torch/pickle.cc torch/zip.cc)
+list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/src/checkpoint/)
+stretto_layer(tensor_readers SOURCES ${readers} LINKS stretto_base)
+
+add_custom_target(fuzzers)
+foreach(name IN ITEMS pickle reply_parser safetensors template tokenizer)
+  add_executable(${name}_fuzz ${name}_fuzz.cc)
+  target_link_libraries(${name}_fuzz PRIVATE stretto_tensor_readers stretto_text)
+  target_link_options(${name}_fuzz PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers ${name}_fuzz)
+endforeach()
