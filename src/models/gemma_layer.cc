@@ -127,8 +127,12 @@ void GemmaLayer::forward(Pass& pass, const Attention& shared, const Rows& x, con
   const Rows branch = attention_.o_proj().forward(pass, attended);
   add_normed(pass, x, branch, post_attention_norm_, /*ends_layer=*/false);
 
-  mlp_.forward(pass, normed_operand(pass, x, pre_feedforward_norm_, epsilon_), branch, /*accumulate=*/false);
-  if (experts_) add_experts(pass, x, branch);
+  const Rows dense_input = normed_operand(pass, x, pre_feedforward_norm_, epsilon_);
+  if (experts_) {
+    run_both_branches(pass, x, dense_input, branch);
+  } else {
+    mlp_.forward(pass, dense_input, branch, /*accumulate=*/false);
+  }
   add_normed(pass, x, branch, post_feedforward_norm_, /*ends_layer=*/!per_layer_);
 
   if (per_layer_) {
@@ -139,22 +143,25 @@ void GemmaLayer::forward(Pass& pass, const Attention& shared, const Rows& x, con
   }
 }
 
-// Turns the dense MLP's result into the sum of both branches, each under its own norm.
-void GemmaLayer::add_experts(Pass& pass, const Rows& x, const Rows& dense) const {
-  pass.backend.norm({.x = dense, .weight = experts_->dense_post_norm, .epsilon = epsilon_, .out = dense});
+// out = the dense MLP plus the experts, each under its own norm. Norms stand together so that a GPU can fuse them.
+void GemmaLayer::run_both_branches(Pass& pass, const Rows& x, const Rows& dense_input, const Rows& out) const {
+  const Rows router_input = normed_operand(pass, x, experts_->router_norm, epsilon_);
+  const Rows expert_input = normed_operand(pass, x, experts_->pre_norm, epsilon_);
+  mlp_.forward(pass, dense_input, out, /*accumulate=*/false);
   const Rows logits = pass.scratch.f32(x.count, experts_->router->outputs());
-  pass.backend.matmul({.x = normed_operand(pass, x, experts_->router_norm, epsilon_),
+  pass.backend.matmul({.x = router_input,
                        .weights = experts_->router.get(),
                        .out = logits,
                        .scale = 1 / std::sqrt(static_cast<float>(x.width))});
   const Rows sparse = pass.scratch.f32(x.count, x.width);
-  pass.backend.experts({.x = normed_operand(pass, x, experts_->pre_norm, epsilon_),
+  pass.backend.experts({.x = expert_input,
                         .router_logits = logits,
                         .bank = experts_->bank.get(),
                         .top_k = experts_->top_k,
                         .expert_scale = experts_->expert_scale,
                         .out = sparse});
-  pass.backend.norm({.x = sparse, .weight = experts_->post_norm, .epsilon = epsilon_, .out = dense, .residual = dense});
+  pass.backend.norm({.x = out, .weight = experts_->dense_post_norm, .epsilon = epsilon_, .out = out});
+  pass.backend.norm({.x = sparse, .weight = experts_->post_norm, .epsilon = epsilon_, .out = out, .residual = out});
 }
 
 // x += norm(branch), and at the end of the layer x *= the scalar of each row's variant.

@@ -67,7 +67,7 @@ class GemmaLayer {
     DeviceFloats post_norm;
   };
 
-  void add_experts(Pass& pass, const Rows& x, const Rows& dense) const;
+  void run_both_branches(Pass& pass, const Rows& x, const Rows& dense_input, const Rows& out) const;
   void add_normed(Pass& pass, const Rows& x, const Rows& branch, const Rows& norm, bool ends_layer) const;
 
   float epsilon_;

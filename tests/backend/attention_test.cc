@@ -344,7 +344,7 @@ TEST_P(AttentionTest, TreeNodesHaveTheBitsOfChains) {
   for (const Layer& layer : kLayers) {
     const int far = layer.shape.head_size <= 128 ? 1278 : 510;
     for (const auto [base, nodes, window] :
-         {Tree{0, 9, 99}, {150, 64, 999}, {126, 20, 2}, {far, 23, 9999}, {260, 9, 70}}) {
+         {Tree{0, 9, 99}, {150, 64, 999}, {126, 20, 2}, {125, 64, 4}, {far, 23, 9999}, {260, 9, 70}}) {
       Sequence sequence = make_sequence(layer, causal_rows(base + nodes, window));
       grow_tree(sequence, base, window);
       const int first = std::max(base - 1, 0);

@@ -80,7 +80,7 @@ TEST_P(CudaTest, EveryTilingOfASplitProductGivesTheSameBits) {
     const Floats all = read(out);
     // Outputs are near 1, and each weight may be rounded by 2^-9.
     EXPECT_TRUE(all_close(all.slice(kRows - 3, 3), product(last_rows, weights.values), 0.01));
-    for (const int rows : {1, 8, 9, 16, 17, 33, 100, 256, 500, 1100, 2048}) {
+    for (const int rows : {1, 8, 9, 16, 17, 33, 65, 72, 100, 130, 192, 256, 500, 1100, 2048}) {
       backend().matmul({.x = x.slice(5, rows), .weights = matrix.get(), .out = out.slice(0, rows)});
       EXPECT_TRUE(same_bits(read(out.slice(0, rows)), all.slice(5, rows))) << rows << " rows";
     }

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "backend/cuda/attention.h"
 #include "backend/cuda/attention_tile.cuh"
 #include "base/error.h"
@@ -8,8 +10,8 @@ namespace {
 constexpr int kFoldThreads = 128;
 
 // A thread for every four dimensions of a split query, with the KV heads side by side.
-__global__ void __launch_bounds__(kFoldThreads) fold_kernel(AttentionWork work) {
-  constexpr int kChunksInFlight = 16;
+template <int kChunksInFlight, int kResidentBlocks>  // 0 blocks sets no bound.
+__global__ void __launch_bounds__(kFoldThreads, kResidentBlocks) fold_kernel(AttentionWork work) {
   release_next_kernel();
   const SplitQuery split = work.splits[blockIdx.x];
   const int column = 4 * (blockIdx.y * kFoldThreads + threadIdx.x);
@@ -74,7 +76,10 @@ void attention(Queue& queue, const Attention& op) {
   kAttentionTilings[plan.tiling].wgmma ? attend_sm90(queue, plan, work) : attend_sm80(queue, plan, work);
   if (plan.split_count > 0) {
     const dim3 grid(plan.split_count, ceil_div(kv_heads * size / 4, kFoldThreads));
-    queue.launch("fold_chunks", fold_kernel, grid, kFoldThreads, 0, work);
+    // The next product cannot start to load its weights until every block has started and left it registers. So where
+    // blocks are many, each must be small.
+    const bool many = std::cmp_greater(grid.x * grid.y, queue.device().multiprocessors);
+    queue.launch("fold_chunks", many ? fold_kernel<4, 12> : fold_kernel<16, 0>, grid, kFoldThreads, 0, work);
   }
 }
 

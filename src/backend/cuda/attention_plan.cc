@@ -1,5 +1,6 @@
 #include "backend/cuda/attention_plan.h"
 
+#include <cmath>
 #include <functional>
 #include <limits>
 #include <new>
@@ -83,9 +84,13 @@ class Planner {
   // A tile is split when one block would take much longer over it than the GPU needs for everything. The fuller the
   // tile, the more its partials cost.
   void assign_blocks(int multiprocessors) {
+    const double item_load = static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / multiprocessors;
     double fair_steps = 0;
-    for (const AttentionItem& tile : tiles_) fair_steps += steps(tile);
-    fair_steps *= static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / multiprocessors;
+    for (const AttentionItem& tile : tiles_) fair_steps += steps(tile) * item_load;
+    // A tree's node costs up to a turn. Tails take as many paths as leaves one tail for each multiprocessor.
+    const auto nodes = std::ranges::count_if(rows_, [](const KeyRow& row) { return row.path != 0; });
+    const double fair_turns = static_cast<double>(nodes) * item_load;
+    tail_paths_ = std::min(static_cast<int>(std::ceil(fair_turns)), kMaxTailPaths);
     for (const AttentionItem& tile : tiles_) {
       const double slack = 1.25 + static_cast<double>(tile.queries) / tiling_.tile_queries;
       const bool split = steps(tile) > slack * fair_steps + kFoldSteps && can_split(tile);
@@ -176,20 +181,30 @@ class Planner {
     if (shared_end < tile.hi) add_tails(tile, shared_end, std::span(splits_).last(tile.queries));
   }
 
-  // Neighbouring queries on one path share a tail.
+  // Whether the tail has a turn for a query on `path`, or room for one.
+  bool has_turn(const AttentionItem& tail, uint64_t path) const {
+    if (tail.path_count == 0 || path == 0) return tail.path_count == 0 && path == 0;
+    return tail.path_count < tail_paths_ || same_slots(tail.paths[tail.path_count - 1], path);
+  }
+
+  // Neighbouring queries on one path share a turn.
   void add_tails(const AttentionItem& tile, int first_key, std::span<SplitQuery> queries) {
     const size_t first_tail = items_.size();
     for (const SplitQuery& query : queries) {
       const KeyRow& row = rows_[query.query / group_];
       const int lo = std::max(row.lo, first_key);
       if (lo >= row.hi) continue;
-      if (items_.size() == first_tail || !same_slots(items_.back().path, row.path) ||
+      if (items_.size() == first_tail || !has_turn(items_.back(), row.path) ||
           !can_join(items_.back(), query.query, lo, row.hi)) {
         items_.push_back({query.query, 0, lo, row.hi, tile.page_base, Outcome::kPartialPerChunk,
-                          query.first_partial + query.partials, tile.partial_stride, 0, tile.path_base});
+                          query.first_partial + query.partials, tile.partial_stride, tile.path_base});
       }
-      join(items_.back(), 1, lo, row.hi);
-      items_.back().path |= row.path;
+      AttentionItem& tail = items_.back();
+      join(tail, 1, lo, row.hi);
+      if (row.path == 0) continue;
+      if (tail.path_count == 0 || !same_slots(tail.paths[tail.path_count - 1], row.path)) ++tail.path_count;
+      tail.paths[tail.path_count - 1] |= row.path;
+      tail.path_ends[tail.path_count - 1] = static_cast<uint8_t>(tail.queries);
     }
     for (const AttentionItem& tail : std::span(items_).subspan(first_tail)) {
       for (SplitQuery& query : queries.subspan(tail.first_query - tile.first_query, tail.queries)) {
@@ -202,6 +217,7 @@ class Planner {
   AttentionTiling tiling_;
   std::span<const KeyRow> rows_;
   int group_;
+  int tail_paths_ = 0;
   std::vector<std::byte*> slots_;
   std::vector<const std::byte*> pages_;
   std::vector<AttentionItem> tiles_;

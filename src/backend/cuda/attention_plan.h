@@ -5,8 +5,9 @@
 // absolute position, and they alone decide a query's arithmetic. Either one block runs all of a tile's chunks and folds
 // them itself, or the tile is *split*: each chunk leaves a *partial* result, and a later kernel folds those.
 //
-// The nodes of a draft tree share their tile up to the chunk that holds the tree's base. From there each path is an
-// item of its own, a *tail*, which gathers its keys to where they would lie in a chain.
+// The nodes of a draft tree share their tile up to the chunk that holds the tree's base. From there a few paths
+// make an item of their own, a *tail*. It takes each step that reaches past the base once for each path, in a *turn*
+// that gathers the path's keys to where they would lie in a chain and hides the step from the other paths' queries.
 //
 // In a page, a layer is [kv_heads][K, V][kPageSlots][padded head size] of BF16. V has each run of 32 dimensions
 // transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8 neighbouring dimensions.
@@ -55,6 +56,8 @@ constexpr int chunk_end(int key) { return chunk_start(key) + chunk_keys(key); }
 
 enum class Outcome : int32_t { kResults, kOnePartial, kPartialPerChunk };
 
+inline constexpr int kMaxTailPaths = 4;
+
 // The work of one block, for each KV head: some or all chunks of a tile.
 struct alignas(16) AttentionItem {
   int32_t first_query = 0;
@@ -65,8 +68,12 @@ struct alignas(16) AttentionItem {
   Outcome outcome = Outcome::kResults;
   int32_t first_partial = 0;
   int32_t partial_stride = 0;  // From query to query; one query's partials follow one another.
-  uint64_t path = 0;           // Of a tail, as in KeyRow.
   int32_t path_base = 0;
+  int32_t path_count = 0;                 // 0 if every key lies in its own slot.
+  uint8_t path_ends[kMaxTailPaths] = {};  // Each path has the item's queries up to here.
+  uint64_t paths[kMaxTailPaths] = {};     // As in KeyRow.
+
+  constexpr int turns(int step_end) const { return path_count > 1 && step_end > path_base ? path_count : 1; }
 };
 
 struct alignas(16) SplitQuery {

@@ -132,7 +132,7 @@ class KeyStream {
         table_(work.pages + item.page_base),
         offset_(work.layer_offset + 2 * kv_head * kPlaneBytes),
         value_offset_(kPlaneBytes + 2 * first_value),
-        policy_(cache_policy(item.path == 0 &&
+        policy_(cache_policy(item.path_count == 0 &&
                              (item.outcome == Outcome::kPartialPerChunk || item.queries < L::kTileQueries))),
         lo_(item.lo),
         hi_(item.hi),
@@ -184,36 +184,46 @@ class KeyStream {
     for (int i = 0; i < kStepPages; ++i) pages_[i] = table_[key_ / kPageSlots + i];
   }
 
+  // The slot of `key` in this turn, or -1 if the path is too short.
   __device__ int slot_of(int key) const {
     if (key < item_.path_base) return key;
-    uint64_t rest = item_.path;
+    uint64_t rest = 0;  // Masked together, since an index would move the item from registers to memory.
+#pragma unroll
+    for (int turn = 0; turn < kMaxTailPaths; ++turn) rest |= item_.paths[turn] & -static_cast<uint64_t>(turn == turn_);
 #pragma unroll 1
     for (int before = item_.path_base; before < key; ++before) rest &= rest - 1;
-    return item_.path_base + __ffsll(static_cast<long long>(rest)) - 1;
+    return rest == 0 ? -1 : item_.path_base + __ffsll(static_cast<long long>(rest)) - 1;
   }
 
+  // Copies a page's worth of the path's keys, from `first` on. Each lane finds one key's slot for its whole warp.
   template <int kSize>
-  __device__ void gather_step(uint32_t to, int offset) const {
+  __device__ void gather_page(uint32_t to, int first, int offset) const {
+    static_assert(kPageSlots == kWarpSize);
     constexpr int kRowPieces = kSize / 8;
+    const int key = first + threadIdx.x % kWarpSize;
+    const int slot = key >= lo_ && key < hi_ ? slot_of(key) : -1;
+    const std::byte* found =
+        slot < 0 ? nullptr : table_[slot / kPageSlots] + offset_ + offset + slot % kPageSlots * L::kSize * 2;
     const int piece = threadIdx.x % kRowPieces;
-#pragma unroll 1
-    for (int row = threadIdx.x / kRowPieces; row < L::kStepKeys; row += L::kThreads / kRowPieces) {
-      const int key = key_ + row;
-      const bool wanted = key >= lo_ && key < hi_;
-      const unsigned slot = wanted ? slot_of(key) : key;
-      const std::byte* from = table_[slot / kPageSlots] + offset_ + offset + slot % kPageSlots * L::kSize * 2;
-      copy_async(to + L::offset(kSize, row, piece), from + piece * 16, wanted ? 16 : 0);
+#pragma unroll 4
+    for (int rows_done = 0; rows_done < kPageSlots; rows_done += L::kThreads / kRowPieces) {
+      const int row = rows_done + threadIdx.x / kRowPieces;
+      const uintptr_t from = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found), row);
+      copy_async(to + L::offset(kSize, row, piece), reinterpret_cast<const uint4*>(from) + piece, from == 0 ? 0 : 16);
     }
   }
 
   template <int kSize>
   __device__ void copy_step(uint32_t to, int offset) const {
-    if (item_.path != 0 && key_ + L::kStepKeys > item_.path_base) return gather_step<kSize>(to, offset);
 #pragma unroll
     for (int i = 0; i < kStepPages; ++i) {
       const int first = key_ + i * kPageSlots;
-      copy_heads<L, kPageSlots, kSize>(to + L::offset(kSize, i * kPageSlots, 0), pages_[i] + offset_ + offset,
-                                       lo_ - first, hi_ - first, policy_);
+      const uint32_t page = to + L::offset(kSize, i * kPageSlots, 0);
+      if (item_.path_count > 0 && first + kPageSlots > item_.path_base && first < hi_) {
+        gather_page<kSize>(page, first, offset);
+      } else {
+        copy_heads<L, kPageSlots, kSize>(page, pages_[i] + offset_ + offset, lo_ - first, hi_ - first, policy_);
+      }
     }
   }
 
@@ -221,7 +231,8 @@ class KeyStream {
     const uint32_t to = advance(written_, plane);
     if (key_ < hi_) plane == kKeys ? copy_step<L::kSize>(to, 0) : copy_step<L::kValueSize>(to, value_offset_);
     commit_copies();
-    if (plane == kValues) {
+    if (plane == kValues && ++turn_ == item_.turns(key_ + L::kStepKeys)) {
+      turn_ = 0;
       key_ += L::kStepKeys;
       look_up_pages();
     }
@@ -235,7 +246,8 @@ class KeyStream {
   int lo_;
   int hi_;
   uint32_t ring_;
-  int key_;       // Of the next request.
+  int key_;  // Of the next request.
+  int turn_ = 0;
   int read_ = 0;  // Offsets of steps in the ring.
   int written_ = 0;
   const std::byte* pages_[kStepPages];
@@ -261,6 +273,11 @@ class QueryWarp {
       const KeyRow& row = work.rows[work.row_of_query(query(half))];
       lo_[half] = row.lo;
       hi_[half] = row.hi;
+      own_turn_[half] = 0;
+#pragma unroll
+      for (int turn = 1; turn < kMaxTailPaths; ++turn) {
+        if (turn < item.path_count && index_in_tile(half) >= item.path_ends[turn - 1]) own_turn_[half] = turn;
+      }
     }
   }
 
@@ -272,10 +289,13 @@ class QueryWarp {
   template <class Step>
   __device__ void run(Step step) {
     for (int key = item_.lo / L::kStepKeys * L::kStepKeys; key < item_.hi;) {
-      for (const int end = min(chunk_end(key), item_.hi); key < end; key += L::kStepKeys) {
+      for (const int end = min(chunk_end(key), item_.hi); key < end;) {
 #pragma unroll
         for (auto& group : logits) group[0] = group[1] = group[2] = group[3] = 0;
         step(key);
+        if (++turn_ < item_.turns(key + L::kStepKeys)) continue;
+        turn_ = 0;
+        key += L::kStepKeys;
       }
       finish_chunk();
     }
@@ -285,7 +305,9 @@ class QueryWarp {
 
   // Turns the logits of the step at `first_key` into weights, and rescales the chunk so far to match.
   __device__ void weigh(int first_key) {
-    if (first_key < max(lo_[0], lo_[1]) || first_key + L::kStepKeys > min(hi_[0], hi_[1])) hide_unseen(first_key);
+    const int end = first_key + L::kStepKeys;
+    const bool in_turns = item_.turns(end) > 1;
+    if (in_turns || first_key < max(lo_[0], lo_[1]) || end > min(hi_[0], hi_[1])) hide_unseen(first_key, in_turns);
     float shares[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -326,13 +348,16 @@ class QueryWarp {
     return {sums[group][2 * half], sums[group][2 * half + 1], sums[group + 1][2 * half], sums[group + 1][2 * half + 1]};
   }
 
-  __device__ void hide_unseen(int first_key) {
+  __device__ void hide_unseen(int first_key, bool in_turns) {
+    int hi[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) hi[half] = in_turns && own_turn_[half] != turn_ ? 0 : hi_[half];
 #pragma unroll
     for (int group = 0; group < kKeyGroups; ++group) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int key = first_key + lane() % 4 * 2 + group * 8 + i % 2;
-        if (key < lo_[i / 2] || key >= hi_[i / 2]) logits[group][i] = -INFINITY;
+        if (key < lo_[i / 2] || key >= hi[i / 2]) logits[group][i] = -INFINITY;
       }
     }
   }
@@ -398,6 +423,8 @@ class QueryWarp {
   int partial_;  // The next one of the item's first query.
   int lo_[2];
   int hi_[2];
+  int own_turn_[2];
+  int turn_ = 0;
   SoftmaxState chunk_[2];  // Its totals are of this lane's keys only, until the chunk is finished.
   SoftmaxState folded_[2];
   Sums folded_sums_ = {};

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "backend/backend.h"
+#include "base/rounding.h"
 
 namespace stretto::cuda {
 
@@ -26,15 +27,5 @@ void check(cudaError_t status, const char* action);
 Buffer allocate_device(size_t bytes);
 Buffer allocate_pinned(size_t bytes);  // Host memory that kernels can reach at the same address.
 size_t free_device_bytes();
-
-template <class T>
-constexpr T ceil_div(T value, T divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <class T>
-constexpr T round_up(T value, T multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
 
 }  // namespace stretto::cuda

@@ -200,7 +200,7 @@ void experts(Queue& queue, const Experts& op) {
                         .groups = workspace.take<RowGroup>(max_groups),
                         .group_count = workspace.take<int>(1),
                         .group_rows = max_rows};
-  const RowGroups groups{routing.groups, routing.group_count, max_groups, max_rows};
+  RowGroups groups{routing.groups, routing.group_count, max_groups, max_rows};
   const Rows runs = workspace.take_rows(choices, op.x.width, Element::kBf16);
   const Rows inner = workspace.take_rows(choices, bank.gate_up.matrix.outputs, Element::kBf16);
   const Rows results = workspace.take_rows(choices, op.out.width, Element::kF32);
@@ -208,6 +208,7 @@ void experts(Queue& queue, const Experts& op) {
   queue.launch("experts route", route_kernel, ceil_div(op.x.count, kWarps), kThreads, 0, op, routing);
   queue.launch("experts dispatch", dispatch_kernel, ceil_div(choices + 1, kWarps), kThreads, 0, op, routing, runs);
   grouped_matmul(queue, runs, bank.gate_up.matrix, groups, inner);
+  groups.settled = true;
   grouped_matmul(queue, inner, bank.down.matrix, groups, results);
   queue.launch("experts sum", sum_kernel, dim3(op.x.count, ceil_div(op.out.width, 4 * kThreads)), kThreads, 0, op,
                routing, results);

@@ -8,7 +8,6 @@
 #include <optional>
 #include <string>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 namespace stretto::cuda {
@@ -37,13 +36,19 @@ class LaunchList {
     append(argument);
   }
 
-  // Lets a later op tell the last launch what follows it, by overwriting the start of its first argument.
-  void mark_last() { marked_ = argument_offsets_[launches_.back().first_argument]; }
+  // The only argument of the last launch, if that is of `kernel`. An op may add its own work to it.
+  template <class T>
+  std::optional<T> last_argument(void (*kernel)(T)) const {
+    if (launches_.empty() || launches_.back().kernel != reinterpret_cast<const void*>(kernel)) return std::nullopt;
+    T argument;
+    std::memcpy(&argument, &bytes_[argument_offsets_.back()], sizeof(T));
+    return argument;
+  }
 
   template <class T>
-  void amend_marked(const T& head) {
-    static_assert(std::has_unique_object_representations_v<T>);
-    if (marked_) std::memcpy(&bytes_[*std::exchange(marked_, std::nullopt)], &head, sizeof(T));
+  void replace_last_argument(T& argument) {
+    bytes_.resize(argument_offsets_.back());
+    append(argument);
   }
 
   const std::vector<Launch>& launches() const { return launches_; }
@@ -59,7 +64,6 @@ class LaunchList {
     launches_.clear();
     argument_offsets_.clear();
     bytes_.clear();
-    marked_.reset();
   }
 
  private:
@@ -67,7 +71,9 @@ class LaunchList {
   void append(T& value) {
     static_assert(std::is_trivially_copyable_v<T>);
 #if !defined(__clang__) && !defined(__CUDA_ARCH__)
-    __builtin_clear_padding(&value);  // Stray padding would make equal lists differ, which costs time only.
+    // Stray padding would make equal lists differ, which costs time only. GCC 12 clears the wrong bytes after an array
+    // of padded structs, so such an array must come last.
+    __builtin_clear_padding(&value);
 #endif
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof(T));
   }
@@ -75,7 +81,6 @@ class LaunchList {
   std::vector<Launch> launches_;
   std::vector<size_t> argument_offsets_;
   std::string bytes_;
-  std::optional<size_t> marked_;
 };
 
 }  // namespace stretto::cuda

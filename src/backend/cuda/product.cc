@@ -18,15 +18,15 @@ constexpr int kMaxSplits = 4;
 constexpr int kMinSplitBlocks = 8;
 constexpr int kShortSplitBlocks = 22;
 
-constexpr int kMaxNarrowRows = 64;  // Up to here a product waits for memory rather than for the tensor cores.
-
 // Shared memory for a narrow tile on sm_90. Blocks that start early go wherever there is room, so a block that should
-// have its multiprocessor to itself takes over half, and leaves enough for a norm or for attention.
-constexpr int kLoneSharedBytes = 186 * 1024;
-constexpr int kPairedSharedBytes = 110 * 1024;
-constexpr int kPairedQuantizedSharedBytes = 72 * 1024;
-
-constexpr int kLookaheadBytes = 4'000'000;
+// have its multiprocessor to itself takes over half. With 4 bits, that leaves enough for attention to start beside it.
+struct SharedBytes {
+  int lone = 0;
+  int paired = 0;
+};
+constexpr SharedBytes kBf16Shared{186 << 10, 110 << 10};
+constexpr SharedBytes kEightBitShared{186 << 10, 72 << 10};
+constexpr SharedBytes kFourBitShared{120 << 10, 100 << 10};
 
 struct Tiling {
   int tile_rows = 0;
@@ -81,11 +81,11 @@ PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMap map_rows(const Rows& x, int tile_rows) {
+CUtensorMap map_rows(const Rows& x, int box_rows) {
   static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_map_encoder();
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.width), static_cast<cuuint64_t>(x.count)};
   const cuuint64_t stride = x.stride * element_bytes(x.element);
-  const cuuint32_t box[] = {kBlockColumns, static_cast<cuuint32_t>(box_rows(x, tile_rows))};
+  const cuuint32_t box[] = {kBlockColumns, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map{};
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, x.data, sizes, &stride, box, steps,
@@ -93,20 +93,6 @@ CUtensorMap map_rows(const Rows& x, int tile_rows) {
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   STRETTO_CHECK(status == CUDA_SUCCESS);
   return map;
-}
-
-// BF16 products gain nothing from it: their rings of stages hold long enough.
-Lookahead first_blocks(const Product& product, int grid) {
-  const PackedMatrix& weights = product.weights;
-  if (product.groups.groups != nullptr || weights.packing == Packing::kBf16) return {};
-  const int parts = product.spread ? weights.splits : 1;
-  const int items = std::min(weights.tiles * parts, ceil_div(grid, product.row_tiles));
-  return {.data = weights.data,
-          .items = items,
-          .depth = std::min(kLookaheadBytes / items / weights.block_bytes, weights.blocks / parts),
-          .blocks = weights.blocks,
-          .block_bytes = weights.block_bytes,
-          .splits = parts};
 }
 
 void launch_product(Queue& queue, const char* name, Product product, int tile_rows) {
@@ -122,8 +108,9 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
   const int items = weights.tiles * product.row_tiles * (product.spread ? weights.splits : 1);
   const bool grouped = product.groups.groups != nullptr;
   // Two blocks on a multiprocessor hide each other's pauses: between short items, or for decoding 4-bit codes.
-  const bool pauses = grouped || weights.packing == Packing::kAffine4 || weights.packing == Packing::kNvfp4;
-  const bool paired = !device.hopper || (narrow && pauses && items > device.multiprocessors);
+  const bool four_bits = weights.packing == Packing::kAffine4 || weights.packing == Packing::kNvfp4;
+  const bool pauses = grouped || four_bits;
+  const bool paired = !device.hopper || (tile_rows <= kMaxPairedRows && pauses && items > device.multiprocessors);
   const int most = device.multiprocessors * (paired ? 2 : 1);
   const int grid = ceil_div(items, ceil_div(items, most));
   Workspace workspace(queue);
@@ -138,15 +125,17 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
     const auto kernel = sm80_product_kernel(weights.packing, tile_rows);
     return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, product);
   }
-  int shared_bytes = narrow ? kLoneSharedBytes : device.shared_bytes;
-  if (paired) shared_bytes = weights.packing == Packing::kBf16 ? kPairedSharedBytes : kPairedQuantizedSharedBytes;
+  const SharedBytes room = four_bits                           ? kFourBitShared
+                           : weights.packing == Packing::kBf16 ? kBf16Shared
+                                                               : kEightBitShared;
+  const int shared_bytes = paired ? room.paired : narrow ? room.lone : device.shared_bytes;
+  product.box_rows = std::min(product.x.count, tile_rows);
   product.stages = shared_bytes / (stage + kSm90BarrierBytes);
   product.reads_once = narrow && (grouped || product.row_tiles == 1);
-  queue.recorded().amend_marked(first_blocks(product, grid));
   const auto kernel = sm90_product_kernel(weights.packing, tile_rows);
-  queue.launch(name, kernel.function, grid, kernel.threads, product.stages * (stage + kSm90BarrierBytes), product,
-               map_rows(product.x, tile_rows));
-  queue.recorded().mark_last();
+  const int share_bytes = keeps_own_share(tile_rows) ? max_share_rows(tile_rows) * kTileRows * sizeof(float) : 0;
+  queue.launch(name, kernel.function, grid, kernel.threads, ring_bytes(product, tile_rows) + share_bytes, product,
+               map_rows(product.x, product.box_rows));
 }
 
 }  // namespace
@@ -159,7 +148,10 @@ int choose_splits(const Device& device, const PackedMatrix& weights) {
   const int filling = device.multiprocessors / weights.tiles;
   const int worthwhile = std::max(filling / 2, ceil_div(weights.blocks, kShortSplitBlocks));
   const int wanted = std::min({filling, worthwhile, weights.blocks / kMinSplitBlocks});
-  return std::clamp(wanted, 1, kMaxSplits);
+  // BF16 waits for memory alone, so it gains from the multiprocessors that one split fewer would leave idle.
+  if (weights.packing == Packing::kBf16 && filling == kMaxSplits && wanted == kMaxSplits - 1) return kMaxSplits;
+  // One split fewer is worth it if two tiles of rows can then be spread.
+  return std::clamp(wanted, 1, filling / 2 == kMaxSplits - 1 ? kMaxSplits - 1 : kMaxSplits);
 }
 
 void matmul(Queue& queue, const Matmul& op) {

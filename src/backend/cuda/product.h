@@ -27,7 +27,8 @@ struct RowGroups {
   const RowGroup* groups = nullptr;
   const int* count = nullptr;
   int capacity = 0;
-  int max_rows = 0;  // In a group; a result of `group_rows`.
+  int max_rows = 0;      // In a group; a result of `group_rows`.
+  bool settled = false;  // Whether an earlier product has waited for the list, so that this one need not.
 };
 
 // The limit on a group's rows that suits matrices that get about `typical_rows` each.

@@ -9,21 +9,9 @@
 
 namespace stretto::cuda {
 
-// The first blocks that the next product reads. Brought to L2 as this one ends, they keep memory busy in between.
-struct Lookahead {
-  const std::byte* data = nullptr;
-  int items = 0;  // Each is one split of one tile.
-  int depth = 0;  // Blocks of each.
-  int blocks = 0;
-  int block_bytes = 0;
-  int splits = 1;
-  int padding = 0;  // Spelled out, since launches are compared by their bytes.
-};
-
 // Blocks of threads take items in turn. An item is a tile of weights times a tile of rows: over all the matrix's
 // splits, or over one if the product is `spread`. Either way the splits are added in order, so the bits are the same.
 struct Product {
-  Lookahead next;  // First, where LaunchList::amend_marked writes.
   PackedMatrix weights;
   Rows x;
   Rows out;
@@ -34,6 +22,7 @@ struct Product {
   bool paired_out = false;  // Whether neighbouring outputs can be stored as one.
   bool spread = false;
   float* partials = nullptr;  // A tile of sums for each block of threads; in Queue::counters if spread.
+  int box_rows = 0;           // Of x in one copy. The copy engine is slow to fill in rows that do not exist.
   int stages = 0;             // Blocks in shared memory.
   bool reads_once = false;    // Whether L2 should drop the weights first.
 };
@@ -50,20 +39,29 @@ struct ProductKernel {
   int threads = 0;
 };
 
-inline constexpr int kMaxSpreadRows = 128;
+inline constexpr int kMaxPairedRows = 32;  // Up to here the registers hold two blocks of threads.
+inline constexpr int kMaxNarrowRows = 72;  // Up to here a product waits for memory rather than for the tensor cores.
+inline constexpr int kMaxSpreadRows = 192;
 
 // Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
 constexpr bool holds_totals(int tile_rows) { return tile_rows == 128; }
-
-// The rows of x in one copy. The copy engine is slow to fill in rows that do not exist.
-constexpr int box_rows(const Rows& x, int tile_rows) { return std::min(x.count, tile_rows); }
 
 inline constexpr int kSm80TileRows[] = {16, 32, 128};
 constexpr int sm80_stages(int tile_rows) { return tile_rows <= 32 ? 4 : 3; }
 ProductKernel<Product> sm80_product_kernel(Packing packing, int tile_rows);
 
-inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 128, 256};
+// 72 is for the largest draft tree, whose root makes it 65 rows.
+inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 128, 192, 256};
 inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
+constexpr int ring_bytes(const Product& product, int tile_rows) {
+  return product.stages * (stage_bytes(product.weights.block_bytes, tile_rows) + kSm90BarrierBytes);
+}
+
+// Each split of a spread tile finishes a share of its rows. In these tiles, which only sm_90 has, a block keeps its own
+// part of its share behind the ring, and spares L2 that traffic.
+constexpr int max_share_rows(int tile_rows) { return round_up(tile_rows / 2, 8); }
+constexpr bool keeps_own_share(int tile_rows) { return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows; }
+
 ProductKernel<Product, CUtensorMap> sm90_product_kernel(Packing packing, int tile_rows);
 
 }  // namespace stretto::cuda

@@ -18,7 +18,12 @@ constexpr bool borrows_registers(int tile_rows) { return tile_rows >= 128; }
 constexpr int block_threads(int tile_rows) {
   return kTileThreads + (borrows_registers(tile_rows) ? kWarpgroupThreads : 2 * kWarpSize);
 }
-constexpr int resident_blocks(int tile_rows) { return tile_rows <= 64 ? 2 : 1; }
+constexpr int resident_blocks(int tile_rows) { return tile_rows <= kMaxPairedRows ? 2 : 1; }
+
+// A lone narrow block claims more threads than it has. That holds it to 128 registers, so that it fits beside a norm.
+constexpr int claimed_threads(int tile_rows) {
+  return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows ? 512 : block_threads(tile_rows);
+}
 
 #if __CUDA_ARCH__ == 900
 
@@ -61,13 +66,6 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
-__device__ void prefetch(const Lookahead& next) {
-  for (int item = blockIdx.x; item < next.items; item += gridDim.x) {
-    const std::byte* first = next.data + static_cast<int64_t>(item * next.blocks / next.splits) * next.block_bytes;
-    for (int block = 0; block < next.depth; ++block) prefetch_bulk(first + block * next.block_bytes, next.block_bytes);
-  }
-}
-
 // Calls copy(item, block) for each block of this block of threads, once `ring` is at a free stage.
 template <int kRows, class Copy>
 __device__ __forceinline__ void fill_stages(const Product& product, Ring& ring, int bytes, Copy copy) {
@@ -89,11 +87,10 @@ template <int kRows>
 __device__ void copy_weights(const Product& product, Ring ring) {
   const PackedMatrix& weights = product.weights;
   const uint64_t policy = cache_policy(product.reads_once);
-  if (product.groups.groups != nullptr) await_inputs();
+  if (product.groups.groups != nullptr && !product.groups.settled) await_inputs();
   fill_stages<kRows>(product, ring, weights.block_bytes, [&](const Item& item, int block) {
     copy_bulk(ring.weights(), block_data(weights, item.tile, block), weights.block_bytes, ring.full(), policy);
   });
-  prefetch(product.next);
 }
 
 template <int kRows>
@@ -101,7 +98,7 @@ __device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring
   prefetch_map(x_map);
   await_inputs();
   release_next_kernel();  // No sooner, or waiting kernels would pile up and take the room of running ones.
-  fill_stages<kRows>(product, ring, box_rows(product.x, kRows) * kRowBytes, [&](const Item& item, int block) {
+  fill_stages<kRows>(product, ring, product.box_rows * kRowBytes, [&](const Item& item, int block) {
     copy_box(ring.x(), x_map, item.first_row, block * kBlockColumns, ring.full());
   });
 }
@@ -226,7 +223,7 @@ __device__ __forceinline__ void multiply_items(const Product& product, int warpg
 #endif
 
 template <Packing kPacking, int kRows>
-__global__ void __launch_bounds__(block_threads(kRows), resident_blocks(kRows))
+__global__ void __launch_bounds__(claimed_threads(kRows), resident_blocks(kRows))
     product_kernel(const __grid_constant__ Product product, const __grid_constant__ CUtensorMap x_map) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
@@ -261,7 +258,9 @@ ProductKernel<Product, CUtensorMap> sm90_product_kernel(Packing packing, int til
       case 16: return {product_kernel<kPacking, 16>, threads};
       case 32: return {product_kernel<kPacking, 32>, threads};
       case 64: return {product_kernel<kPacking, 64>, threads};
+      case 72: return {product_kernel<kPacking, 72>, threads};
       case 128: return {product_kernel<kPacking, 128>, threads};
+      case 192: return {product_kernel<kPacking, 192>, threads};
       default: return {product_kernel<kPacking, 256>, threads};
     }
   });

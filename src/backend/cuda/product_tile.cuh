@@ -1,7 +1,6 @@
 // What the product kernels share: finding an item, adding its splits and storing its outputs.
 #pragma once
 
-#include <algorithm>
 #include <type_traits>
 
 #include "backend/cuda/activation.cuh"
@@ -71,10 +70,12 @@ __device__ __forceinline__ void add(float (&sums)[4], float4 values) {
   sums[3] += values.w;
 }
 
-// Loads go in batches, here and below, so that a batch waits for L2 once.
+// Loads go in batches of one size, so that a batch waits for L2 once.
+constexpr int batch_size(int loads, int most) { return loads % most == 0 ? most : batch_size(loads, most - 1); }
+
 template <int kRows>
 __device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, const float4* from) {
-  constexpr int kBatch = std::min(kRows / 8, kRows <= 64 ? 4 : 16);
+  constexpr int kBatch = batch_size(kRows / 8, kRows <= kMaxNarrowRows ? 4 : 16);
 #pragma unroll
   for (int first = 0; first < kRows / 8; first += kBatch) {
     float4 saved[kBatch] = {};
@@ -105,24 +106,37 @@ __device__ __forceinline__ uint4 load_relaxed(const float4* from) {
   return bits;
 }
 
+// The runs of 8 rows that this block finishes itself. With `keeps_own_share` its sums for them wait in shared memory.
+struct OwnShare {
+  uint4* sums = nullptr;
+  int first_run = 0;
+  unsigned runs = 0;
+  int split = -1;
+};
+
 template <int kRows>
-__device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to) {
+__device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to, const OwnShare& own) {
 #pragma unroll
   for (int j = 0; j < kRows / 8; ++j) {
     const uint4 bits{to_mail(sums[j][0]), to_mail(sums[j][1]), to_mail(sums[j][2]), to_mail(sums[j][3])};
-    if (8 * j < rows) store_relaxed(to + j * kTileThreads, bits);
+    if (const unsigned run = j - own.first_run; run < own.runs) {
+      own.sums[run * kTileThreads] = bits;
+    } else if (8 * j < rows) {
+      store_relaxed(to + j * kTileThreads, bits);
+    }
   }
 }
 
 // Waits for the first rows of the tiles of `count` blocks, adds them in order, and leaves zeros.
 template <int kRows, int kTileRuns>
-__device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count) {
+__device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count, OwnShare own) {
   constexpr int kRuns = kRows / 8;
-  constexpr int kTiles = kRows >= 32 ? 2 : 4;  // As many as there are registers for.
+  constexpr int kTiles = kRows > 24 ? 2 : 4;  // As many as there are registers for.
   constexpr int kBatch = kTiles * kRuns;
 #pragma unroll 1
-  for (; count > 0; count -= kTiles, from += kTiles * kTileRuns * kTileThreads) {
-    const auto present = [&](int i) { return i / kRuns < count && 8 * (i % kRuns) < rows; };
+  for (; count > 0; count -= kTiles, own.split -= kTiles, from += kTiles * kTileRuns * kTileThreads) {
+    const auto is_own = [&](int i) { return own.runs > 0 && i / kRuns == own.split; };
+    const auto present = [&](int i) { return i / kRuns < count && !is_own(i) && 8 * (i % kRuns) < rows; };
     const auto place = [&](int i) { return from + (i / kRuns * kTileRuns + i % kRuns) * kTileThreads; };
     uint4 sent[kBatch];
     for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
@@ -134,6 +148,7 @@ __device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (present(i)) store_relaxed(place(i), {});
+      if (is_own(i) && 8 * (i % kRuns) < rows) sent[i] = own.sums[i % kRuns * kTileThreads];
       add(sums[i % kRuns], {from_mail(sent[i].x), from_mail(sent[i].y), from_mail(sent[i].z), from_mail(sent[i].w)});
     }
   }
@@ -149,6 +164,21 @@ __device__ __forceinline__ void for_each_sum(Visit visit) {
 __device__ __forceinline__ float2 load_row_scales(const PackedMatrix& weights, int tile) {
   if (weights.row_scales == nullptr) return {1, 1};
   return reinterpret_cast<const float2*>(weights.row_scales)[tile * (kTileRows / 2) + threadIdx.x / 4];
+}
+
+// L2 does the addition, which spares the thread a wait for the old value. Each output has one writer, so no order
+// varies.
+__device__ __forceinline__ void add_in_memory(float* to, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
+}
+
+__device__ __forceinline__ void add_in_memory(float* to, float first, float second) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 10 + __CUDACC_VER_MINOR__ > 120
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
+#else
+  add_in_memory(to, first);
+  add_in_memory(to + 1, second);
+#endif
 }
 
 // Writes the sums of the thread's first weight row to `column`, and if kPaired those of its second to the next.
@@ -170,27 +200,19 @@ __device__ __forceinline__ void store_columns(const Product& product, const Item
     }
     return;
   }
-  constexpr int kBatch = std::min(kRows / 4, kRows <= 64 ? 8 : 16);
   float* out = row_of<float>(product.out, item.first_row + first) + column;
+  const auto for_each_row = [&](auto write) {
 #pragma unroll
-  for (int batch = 0; batch < kRows / 4; batch += kBatch) {
-    float2 before[kBatch] = {};
-#pragma unroll
-    for (int i = batch; i < batch + kBatch; ++i) {
-      if (!product.accumulate || row(i) >= rows) continue;
-      const float* from = out + row(i) * stride;
-      before[i - batch] = kPaired ? *reinterpret_cast<const float2*>(from) : float2{*from, 0};
+    for (int i = 0; i < kRows / 4; ++i) {
+      if (row(i) < rows) write(out + row(i) * stride, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
     }
-#pragma unroll
-    for (int i = batch; i < batch + kBatch; ++i) {
-      if (row(i) >= rows) continue;
-      const float2 value{before[i - batch].x + sums[i / 2][i % 2], before[i - batch].y + sums[i / 2][2 + i % 2]};
-      if constexpr (kPaired) {
-        *reinterpret_cast<float2*>(out + row(i) * stride) = value;
-      } else {
-        out[row(i) * stride] = value.x;
-      }
-    }
+  };
+  if (product.accumulate) {
+    for_each_row([](float* to, float a, float b) { kPaired ? add_in_memory(to, a, b) : add_in_memory(to, a); });
+  } else if constexpr (kPaired) {
+    for_each_row([](float* to, float a, float b) { *reinterpret_cast<float2*>(to) = {a, b}; });
+  } else {
+    for_each_row([](float* to, float a, float /*b*/) { *to = a; });
   }
 }
 
@@ -228,17 +250,23 @@ template <int kRows>
 __device__ __forceinline__ void finish_spread(const Product& product, Item item, float2 row_scales,
                                               const Sums<kRows>& sums) {
   const int first_of_thread = 2 * (threadIdx.x % 4);
-  send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(product, blockIdx.x));
-
   const int share_runs = ceil_div(ceil_div(item.rows, 8), product.weights.splits);
   const int first_run = item.first_split * share_runs;
+  OwnShare own;
+  if constexpr (keeps_own_share(kRows)) {
+    extern __shared__ __align__(1024) std::byte shared[];
+    own = {reinterpret_cast<uint4*>(shared + ring_bytes(product, kRows)) + threadIdx.x, first_run,
+           static_cast<unsigned>(share_runs), item.first_split};
+  }
+  send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(product, blockIdx.x), own);
+
   item.first_row += 8 * first_run;
   item.rows = min(item.rows - 8 * first_run, 8 * share_runs);
   if (item.rows <= 0) return;
-  constexpr int kShareRows = std::max(kRows / 2, 8);
+  constexpr int kShareRows = max_share_rows(kRows);
   Sums<kShareRows> share = {};
   float4* const sent = saved_tile<kRows>(product, blockIdx.x - item.first_split) + first_run * kTileThreads;
-  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, product.weights.splits);
+  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, product.weights.splits, own);
   store_outputs<kShareRows>(product, item, row_scales, share);
 }
 

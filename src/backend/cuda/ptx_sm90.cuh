@@ -102,19 +102,23 @@ __device__ __forceinline__ void await_wgmma() { asm volatile("wgmma.wait_group.s
   ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STRETTO_NAMES_64 STRETTO_NAMES_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define STRETTO_NAMES_72 STRETTO_NAMES_64 ", %32, %33, %34, %35"
 #define STRETTO_NAMES_128 STRETTO_NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
   "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define STRETTO_NAMES_256 STRETTO_NAMES_128 \
+#define STRETTO_NAMES_192 STRETTO_NAMES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
-  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, " \
-  "%105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, " \
-  "%123, %124, %125, %126, %127"
+  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define STRETTO_NAMES_256 STRETTO_NAMES_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
+  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define STRETTO_SUMS_8(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
 #define STRETTO_SUMS_16(j) STRETTO_SUMS_8(j), STRETTO_SUMS_8(j + 1)
 #define STRETTO_SUMS_32(j) STRETTO_SUMS_16(j), STRETTO_SUMS_16(j + 2)
 #define STRETTO_SUMS_64(j) STRETTO_SUMS_32(j), STRETTO_SUMS_32(j + 4)
+#define STRETTO_SUMS_72(j) STRETTO_SUMS_64(j), STRETTO_SUMS_8(j + 8)
 #define STRETTO_SUMS_128(j) STRETTO_SUMS_64(j), STRETTO_SUMS_64(j + 8)
+#define STRETTO_SUMS_192(j) STRETTO_SUMS_128(j), STRETTO_SUMS_64(j + 16)
 #define STRETTO_SUMS_256(j) STRETTO_SUMS_128(j), STRETTO_SUMS_128(j + 16)
 #define STRETTO_WGMMA(N, B, DESCRIBED_A, REGISTER_A)                                                       \
   __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {                 \
@@ -131,7 +135,9 @@ STRETTO_WGMMA(8, "%4", "%5", "%5, %6, %7, %8")
 STRETTO_WGMMA(16, "%8", "%9", "%9, %10, %11, %12")
 STRETTO_WGMMA(32, "%16", "%17", "%17, %18, %19, %20")
 STRETTO_WGMMA(64, "%32", "%33", "%33, %34, %35, %36")
+STRETTO_WGMMA(72, "%36", "%37", "%37, %38, %39, %40")
 STRETTO_WGMMA(128, "%64", "%65", "%65, %66, %67, %68")
+STRETTO_WGMMA(192, "%96", "%97", "%97, %98, %99, %100")
 STRETTO_WGMMA(256, "%128", "%129", "%129, %130, %131, %132")
 // clang-format on
 

@@ -20,13 +20,17 @@ float sharpness(float temperature) {
 }
 
 // One staged block for the masks and adjustments of a tile, so that what is staged later stays put as they change.
+// The rows of a canvas have the same adjustments, which are staged once.
 class Constraints {
  public:
   Constraints(Queue& queue, std::span<const ScoreRequest> requests, int groups) : groups_(groups) {
     size_t bytes = 0;
+    std::span<const Adjustment> last;
     for (const ScoreRequest& request : requests) {
       if (!request.allowed.empty()) bytes += sizeof(uint32_t) * groups * kGroupWords;
-      if (!request.adjustments.empty()) bytes += request.adjustments.size_bytes() + sizeof(int32_t) * (groups + 1);
+      if (request.adjustments.empty() || same(request.adjustments, last)) continue;
+      last = request.adjustments;
+      bytes += last.size_bytes() + sizeof(int32_t) * (groups + 1);
     }
     if (bytes > 0) rest_ = queue.stage_block(bytes);
   }
@@ -38,16 +42,27 @@ class Constraints {
       std::fill(std::copy_n(request.allowed.begin(), given, words.begin()), words.end(), 0);
     }
     if (request.adjustments.empty()) return;
-    std::ranges::copy(request.adjustments, take(request.adjustments.size(), row.adjustments).begin());
-    const std::span starts = take(groups_ + 1, row.adjustment_starts);
+    if (!same(request.adjustments, last_)) stage_adjustments(request.adjustments);
+    row.adjustments = last_staged_;
+    row.adjustment_starts = last_starts_;
+  }
+
+ private:
+  static bool same(std::span<const Adjustment> a, std::span<const Adjustment> b) {
+    return a.data() == b.data() && a.size() == b.size();
+  }
+
+  void stage_adjustments(std::span<const Adjustment> adjustments) {
+    last_ = adjustments;
+    std::ranges::copy(adjustments, take(adjustments.size(), last_staged_).begin());
+    const std::span starts = take(groups_ + 1, last_starts_);
     int32_t next = 0;
     for (int group = 0; group <= groups_; ++group) {
-      while (next < std::ssize(request.adjustments) && request.adjustments[next].token < group * kGroupTokens) ++next;
+      while (next < std::ssize(adjustments) && adjustments[next].token < group * kGroupTokens) ++next;
       starts[group] = next;
     }
   }
 
- private:
   template <class T>
   std::span<T> take(size_t count, const T*& device) {
     device = reinterpret_cast<const T*>(rest_.device);
@@ -58,6 +73,9 @@ class Constraints {
 
   int groups_;
   Arena::Block rest_;
+  std::span<const Adjustment> last_;
+  const Adjustment* last_staged_ = nullptr;
+  const int32_t* last_starts_ = nullptr;
 };
 
 RowRequest row_request(const ScoreRequest& request, int tokens) {

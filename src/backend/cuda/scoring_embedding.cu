@@ -1,4 +1,4 @@
-// Soft embeddings of wide beliefs, with the product that every GPU and packing can take.
+// Soft embeddings of wide beliefs, and their product for sm_80.
 #include <algorithm>
 
 #include "backend/cuda/scoring_embedding.h"
@@ -227,7 +227,7 @@ void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& he
       .run_groups = run_groups,
       .runs = runs,
       .padded_columns = column_tiles * kBeliefColumns,
-      .wgmma = queue.device().hopper && head.packing == Packing::kBf16,
+      .wgmma = queue.device().hopper,
       .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
       .sums = workspace.take<float>(rows.size() * runs * column_tiles * kBeliefColumns)};
   queue.launch("belief_shares", share_kernel, dim3(ceil_div(tile.slices, kSliceWarps), product.rows),

@@ -23,8 +23,7 @@ struct BeliefProduct {
   float* sums;        // [runs, rows, padded_columns].
 };
 
-// For a BF16 head, whose blocks wgmma reads as they are. A step is 64 tokens, in the order of the head's rows in a
-// block, with the 128-byte swizzle.
+// A step is 64 tokens, in the order of the head's rows in a block of BF16, with the 128-byte swizzle.
 void multiply_beliefs_sm90(Queue& queue, const BeliefProduct& product, dim3 grid);
 
 }  // namespace stretto::cuda

@@ -1,6 +1,6 @@
 // The beliefs' product with wgmma, transposed: a warpgroup's 64 columns of the head are the A operand, all rows the B.
+#include "backend/cuda/product_tile.cuh"
 #include "backend/cuda/scoring_embedding.h"
-#include "backend/cuda/weight_formats.cuh"
 
 #if __CUDA_ARCH__ == 900
 #include "backend/cuda/ptx_sm90.cuh"
@@ -21,6 +21,7 @@ constexpr int kBarrierBytes = 8;
 #if __CUDA_ARCH__ == 900
 
 constexpr int kTileSteps = kTileRows / kStepTokens;
+constexpr int kTilesAhead = 2;
 
 // Starts sums[64, rows] += weights[16, 64]^T . shares[rows, 16]^T.
 __device__ __forceinline__ void multiply(float (&sums)[kMaxTileRows / 8][4], uint64_t weights, uint64_t shares) {
@@ -31,22 +32,52 @@ __device__ __forceinline__ void multiply(float (&sums)[kMaxTileRows / 8][4], uin
   // clang-format on
 }
 
+__device__ const std::byte* panel_block(const PackedMatrix& head, int tile, int panel) {
+  return block_data(head, tile, min(static_cast<int>(blockIdx.x) * kPanels + panel, head.blocks - 1));
+}
+
+// One thread starts a step's copies. BF16 weights come as they lie; of others it asks L2 for a later tile.
+template <Packing kPacking>
 __device__ void request(const BeliefProduct& product, int step, uint32_t stage, uint32_t barrier) {
   const PackedMatrix& head = product.head;
+  const int tile = step / kTileSteps;
   const int share_bytes = product.rows * kRowBytes;
-  arrive_expecting(barrier, kPanels * kPanelBytes + share_bytes);
+  arrive_expecting(barrier, (kPacking == Packing::kBf16 ? kPanels * kPanelBytes : 0) + share_bytes);
   for (int panel = 0; panel < kPanels; ++panel) {
-    const int column_block = min(static_cast<int>(blockIdx.x) * kPanels + panel, head.blocks - 1);
-    const int64_t block = static_cast<int64_t>(step / kTileSteps) * head.blocks + column_block;
-    copy_bulk(stage + panel * kPanelBytes, head.data + block * head.block_bytes + step % kTileSteps * kPanelBytes,
-              kPanelBytes, barrier, cache_policy(true));
+    if constexpr (kPacking == Packing::kBf16) {
+      copy_bulk(stage + panel * kPanelBytes, panel_block(head, tile, panel) + step % kTileSteps * kPanelBytes,
+                kPanelBytes, barrier, cache_policy(true));
+    } else if (step % kTileSteps == 0 && tile + kTilesAhead < head.tiles) {
+      prefetch_bulk(panel_block(head, tile + kTilesAhead, panel), head.block_bytes);
+    }
   }
   copy_bulk(stage + kPanels * kPanelBytes, product.shares + static_cast<int64_t>(step) * share_bytes, share_bytes,
             barrier, cache_policy(false));
 }
 
+// A warpgroup writes its panel of a step as BF16. A barrier must come before wgmma reads it.
+template <Packing kPacking>
+__device__ __forceinline__ void decode_panel(const PackedMatrix& head, int step, int panel, std::byte* to) {
+  constexpr int kThreadTokens = kStepTokens * kRowBytes / sizeof(uint4) / kWarpgroupThreads;
+  const std::byte* block = panel_block(head, step / kTileSteps, panel);
+  const int chunk = threadIdx.x % 8;
+  const int first = threadIdx.x % kWarpgroupThreads / 8 * kThreadTokens;
+  __builtin_assume(step >= 0);
+  uint4 decoded[kThreadTokens];
+#pragma unroll
+  for (int i = 0; i < kThreadTokens; ++i) {
+    decoded[i] = decode_chunk<kPacking>(head, block, step % kTileSteps * kStepTokens + first + i, chunk);
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadTokens; ++i) {
+    *reinterpret_cast<uint4*>(to + swizzled(operand_row(first + i), chunk)) = decoded[i];
+  }
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 #endif
 
+template <Packing kPacking>
 __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ BeliefProduct product) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
@@ -54,17 +85,24 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   const auto barrier = [&](unsigned i) { return stage(0) + kStages * kStageBytes + i % kStages * kBarrierBytes; };
   const int first_tile = blockIdx.y * product.run_groups;
   const int steps = min(product.run_groups, product.head.tiles - first_tile) * kTileSteps;
+  const int panel = threadIdx.x / kWarpgroupThreads;
   const auto refill = [&](int i) {
-    if (threadIdx.x == 0 && i < steps) request(product, first_tile * kTileSteps + i, stage(i), barrier(i));
+    if (i >= steps) return;
+    const int step = first_tile * kTileSteps + i;
+    if (threadIdx.x == 0) request<kPacking>(product, step, stage(i), barrier(i));
     __syncwarp();
+    if constexpr (kPacking != Packing::kBf16) {
+      decode_panel<kPacking>(product.head, step, panel, shared + i % kStages * kStageBytes + panel * kPanelBytes);
+    }
   };
   if (threadIdx.x < kStages) init_barrier(barrier(threadIdx.x), 1);
   publish_barriers();
   __syncthreads();
 
   begin_kernel();
+#pragma unroll 1
   for (int i = 0; i < kStages - 1; ++i) refill(i);
-  const int panel = threadIdx.x / kWarpgroupThreads;
+  __syncthreads();
   float sums[kMaxTileRows / 8][4] = {};
   pin(sums);
   for (int i = 0; i < steps; ++i) {
@@ -100,7 +138,9 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
 }  // namespace
 
 void multiply_beliefs_sm90(Queue& queue, const BeliefProduct& product, dim3 grid) {
-  queue.launch("belief_product", product_kernel, grid, kThreads, kStages * (kStageBytes + kBarrierBytes), product);
+  const auto kernel = with_packing(
+      product.head.packing, [&]<Packing kPacking>() -> void (*)(BeliefProduct) { return product_kernel<kPacking>; });
+  queue.launch("belief_product", kernel, grid, kThreads, kStages * (kStageBytes + kBarrierBytes), product);
 }
 
 }  // namespace stretto::cuda

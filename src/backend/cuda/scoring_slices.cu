@@ -65,8 +65,26 @@ __global__ void __launch_bounds__(kThreads) summarize_kernel(ScoringTile tile) {
   tile.slice_candidates[row * tile.slices + slice] = candidate;
 }
 
-__device__ GroupDraw draw_group(const RowReader& reader, int tokens, int group, float4 fetched, float best) {
-  const LaneValues candidates = reader.candidates(reader.logits(group, fetched));
+// No less than `gumbel`, and far cheaper: -ln(u) is at least 1 - u.
+__device__ float gumbel_bound(uint64_t key, Token token) {
+  constexpr float kSlack = 0.001F;  // For the fast logarithm.
+  const float complement = (static_cast<float>(static_cast<uint32_t>(~mix(key + token) >> 41)) + 0.5F) * 0x1p-23F;
+  return kSlack - __logf(complement);
+}
+
+// Whether any of the warp's candidates may reach the noisy score `leader`.
+__device__ bool may_reach(const RowReader& reader, int tokens, const LaneValues& candidates, float best, float leader) {
+  const RowRequest& request = reader.request;
+  float reach = kImpossible;
+#pragma unroll
+  for (int i = 0; i < kLaneTokens; ++i) {
+    const float noise = gumbel_bound(request.key, reader.token_id(min(candidates.first + i, tokens - 1)));
+    reach = fmaxf(reach, fmaf(candidates.values[i] - best, request.sharpness, request.noise_weight * noise));
+  }
+  return __any_sync(kAllLanes, reach >= leader);
+}
+
+__device__ GroupDraw draw_group(const RowReader& reader, int tokens, const LaneValues& candidates, float best) {
   uint64_t own = 0;
   float winner = kImpossible;
   uint64_t mass = 0;
@@ -107,6 +125,9 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile, int wa
   const float reach =
       fmaxf(fabsf(request.noise_weight) * (kMaxGumbel - kMinGumbel), request.top_p < 1 ? kMasslessGap : 0);
 
+  // Where no filter can remove a winner, a group must also beat the warp's earlier ones.
+  const bool winners_stand = request.top_p >= 1 && isinf(request.max_gap) && request.noise_weight >= 0;
+  uint64_t leader = 0;
   GroupDraw own{};
   unsigned pending = __ballot_sync(kAllLanes, (best - own_largest) * request.sharpness <= reach);
   float4 next = pending == 0 ? float4{} : reader.fetch(first_group + __ffs(pending) - 1);
@@ -115,7 +136,10 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile, int wa
     const float4 fetched = next;
     pending &= pending - 1;
     if (pending != 0) next = reader.fetch(first_group + __ffs(pending) - 1);
-    const GroupDraw draw = draw_group(reader, tile.tokens, first_group + i, fetched, best);
+    const LaneValues candidates = reader.candidates(reader.logits(first_group + i, fetched));
+    if (leader != 0 && !may_reach(reader, tile.tokens, candidates, best, from_ordered(ranked_value(leader)))) continue;
+    const GroupDraw draw = draw_group(reader, tile.tokens, candidates, best);
+    if (winners_stand) leader = max(leader, draw.rank);
     if (lane == i) own = draw;
   }
   if (owns_group) tile.draws[own_index] = own;
