@@ -12,6 +12,7 @@ namespace stretto {
 namespace {
 
 constexpr char32_t kReplacement = 0xFFFD;
+constexpr uint64_t kMaxFileBytes = uint64_t{256} << 20;
 
 std::string from_utf16(std::string_view bytes, bool big_endian) {
   const auto unit = [&](size_t at) -> char32_t {
@@ -50,15 +51,25 @@ std::string decode_text(std::string bytes) {
 }
 
 std::string read_text_file(const std::filesystem::path& path) {
+  // A device or a named pipe has no size, and reading one might never end.
+  std::error_code error;
+  const uint64_t size = std::filesystem::file_size(path, error);
+  if (error == std::errc::not_supported) fail("{} is not a regular file", path.string());
+  if (error) fail("cannot read {}: {}", path.string(), error.message());
+  if (size > kMaxFileBytes) fail("{} is larger than {} MiB", path.string(), kMaxFileBytes >> 20);
+
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rb"), &std::fclose);
-  if (!file) fail("cannot read {}: {}", path.string(), std::strerror(errno));
-  std::string bytes;
-  std::error_code no_size;  // A pipe has none.
-  if (const auto size = std::filesystem::file_size(path, no_size); !no_size) bytes.reserve(size);
-  std::array<char, 1 << 16> block;
-  while (const size_t count = std::fread(block.data(), 1, block.size(), file.get())) bytes.append(block.data(), count);
-  if (std::ferror(file.get())) fail("cannot read {}: {}", path.string(), std::strerror(errno));
+  std::string bytes(size, '\0');
+  if (file) bytes.resize(std::fread(bytes.data(), 1, size, file.get()));
+  if (!file || std::ferror(file.get())) fail("cannot read {}: {}", path.string(), std::strerror(errno));
+  refuse_lfs_pointer(bytes, path.string());
   return decode_text(std::move(bytes));
+}
+
+void refuse_lfs_pointer(std::string_view contents, std::string_view file) {
+  if (contents.starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", file);
+  }
 }
 
 }  // namespace stretto

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/python_json.h"
 #include "base/text_file.h"
 #include "checkpoint/names.h"
 
@@ -12,28 +13,6 @@ namespace stretto {
 namespace {
 
 constexpr int kMaxDimension = 1 << 24;
-
-// Python writes NaN and Infinity, which JSON lacks. Infinity becomes the largest number, and NaN a string, so that it
-// is an error only for a key that is read.
-std::string without_python_numbers(std::string_view text) {
-  std::string json;
-  bool in_string = false;
-  while (!text.empty()) {
-    size_t length = in_string && text[0] == '\\' ? 2 : 1;
-    if (text[0] == '"') in_string = !in_string;
-    if (!in_string && text.starts_with("NaN")) {
-      json += "\"NaN\"";
-      length = 3;
-    } else if (!in_string && text.starts_with("Infinity")) {
-      json += "1.7976931348623157e308";
-      length = 8;
-    } else {
-      json += text.substr(0, length);
-    }
-    text.remove_prefix(std::min(length, text.size()));
-  }
-  return json;
-}
 
 const Json* member(const Json& object, std::string_view key) {
   const auto found = object.find(key);
@@ -90,10 +69,8 @@ Config::Config() : json_(std::make_shared<const Json>(Json::object())) {}
 Config Config::load(const std::filesystem::path& file) { return parse(read_text_file(file), file.filename()); }
 
 Config Config::parse(std::string_view text, std::string name) {
-  refuse_lfs_pointer(text, name);
   Config config;
-  config.json_ = std::make_shared<const Json>(parse_json(without_python_numbers(text), name));
-  if (!config.json_->is_object()) fail("{} must hold a JSON object", name);
+  config.json_ = std::make_shared<const Json>(parse_python_object(text, name));
   config.name_ = std::move(name);
   return config;
 }

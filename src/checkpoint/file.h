@@ -48,7 +48,8 @@ class File {
   void sync();
 
   // An exclusive lock, held until the file is closed.
-  bool try_lock();
+  enum class Lock : uint8_t { kHeld, kBusy, kUnsupported };
+  Lock try_lock();
 
  private:
   void check(bool succeeded, std::string_view action) const;

@@ -20,18 +20,6 @@ std::string printable(std::string_view text) {
   return text.size() > kMaxShownBytes ? shown + "..." : shown;
 }
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter;
-  return lower;
-}
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text = text.substr(0, text.find_last_not_of(kBlanks) + 1);
-  return text.empty() ? text : text.substr(text.find_first_not_of(kBlanks));
-}
-
 bool is_name_character(char letter) {
   return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') || (letter >= '0' && letter <= '9') ||
          letter == '-' || letter == '.' || letter == '_';
@@ -42,12 +30,6 @@ bool stays_inside(std::string_view path) {
   const std::string parts = strformat("/{}/", path);
   return std::ranges::none_of(std::initializer_list<const char*>{"//", "/./", "/../"},
                               [&](const char* part) { return parts.find(part) != std::string::npos; });
-}
-
-void refuse_lfs_pointer(std::string_view contents, std::string_view file) {
-  if (contents.starts_with("version https://git-lfs")) {
-    fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", file);
-  }
 }
 
 }  // namespace stretto

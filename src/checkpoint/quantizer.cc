@@ -10,6 +10,7 @@
 #include "base/dequantize.h"
 #include "base/error.h"
 #include "base/floats.h"
+#include "base/rounding.h"
 #include "checkpoint/names.h"
 
 namespace stretto {
@@ -205,7 +206,7 @@ WeightView quantize_matrix(const WeightView& source, WeightFormat format, std::s
   planes->biases.resize(affine ? source.rows * groups : 0);
 
   const int64_t rows_per_task = kElementsPerTask / source.cols + 1;
-  run_in_parallel(static_cast<int>((source.rows + rows_per_task - 1) / rows_per_task), [&](int task) {
+  run_in_parallel(static_cast<int>(ceil_div<int64_t>(source.rows, rows_per_task)), [&](int task) {
     std::vector<float> values(source.cols);
     const int64_t end = std::min<int64_t>((task + 1) * rows_per_task, source.rows);
     for (int64_t row = task * rows_per_task; row < end; ++row) {

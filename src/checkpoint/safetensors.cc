@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/floats.h"
 #include "base/json.h"
+#include "base/rounding.h"
 #include "checkpoint/file.h"
 #include "checkpoint/names.h"
 
@@ -106,7 +107,7 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path, std::vec
         tensor.name, Json{{"dtype", dtype_name(tensor.type)}, {"shape", tensor.shape}, {"data_offsets", {begin, end}}});
   }
   std::string header = std::string(kLengthBytes, '\0') + dump_json(std::move(entries));
-  data_offset_ = (header.size() + kAlignment - 1) / kAlignment * kAlignment;
+  data_offset_ = round_up<size_t>(header.size(), kAlignment);
   header.resize(data_offset_, ' ');
   const uint64_t header_bytes = data_offset_ - kLengthBytes;
   std::memcpy(header.data(), &header_bytes, kLengthBytes);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/text_file.h"
 #include "checkpoint/config.h"
 #include "checkpoint/names.h"
 #include "checkpoint/safetensors.h"

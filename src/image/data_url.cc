@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "image/file_format.h"
 
@@ -13,7 +14,6 @@ namespace {
 constexpr std::string_view kScheme = "data:";
 constexpr std::string_view kEncoding = ";base64";
 constexpr std::string_view kAlphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-constexpr std::string_view kBlanks = " \t\r\n";
 
 // Each character's six bits, or -1. The URL-safe alphabet is read too.
 constexpr std::array<int, 256> kDigits = [] {

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/python_json.h"
 #include "base/text_file.h"
 #include "text/jinja/analysis.h"
 #include "text/jinja/interpreter.h"
@@ -34,9 +35,7 @@ std::optional<std::string> read_if_present(const fs::path& path) {
 }
 
 Json read_object(const fs::path& path) {
-  Json object = parse_json(read_if_present(path).value_or("{}"), path.string());
-  if (!object.is_object()) fail("{} does not hold a JSON object", path.string());
-  return object;
+  return parse_python_object(read_if_present(path).value_or("{}"), path.string());
 }
 
 const std::string* find_string(const Json& object, const char* key) {

@@ -11,7 +11,6 @@
 namespace stretto {
 namespace {
 
-using reply::kBlanks;
 using reply::Marker;
 using reply::Piece;
 

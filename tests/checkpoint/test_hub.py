@@ -156,6 +156,34 @@ def test_cache_variables(user, variable, below):
     assert user.fetch("weights=no", **{variable: "~/é dir"}).parents[2] == user.home / "é dir" / below
 
 
+def test_variables_within_variables(user):
+    folder = user.fetch("weights=no", HF_HUB_CACHE="$HOME/${DISK}x/$UNSET/${DISK", DISK="big")
+    assert folder.parents[2] == user.home / "bigx/$UNSET/${DISK"
+
+
+def test_a_copy_that_lacks_a_small_file_works_without_the_hub(hub, user):
+    folder = user.fetch()
+    (folder / "linear_spec_lora/adapter_config.json").resolve().unlink()
+    gone = MockHub()
+    gone.close()
+    assert user.fetch(HF_ENDPOINT=gone.url) == folder
+
+
+def test_waits_for_a_used_up_quota(hub, user):
+    hub.faults["api"].append(lambda handler: handler.reply(429, headers={"RateLimit": '"api";r=0;t=200'}))
+    with user.start() as process:
+        # Its own first pause is over after five reports.
+        assert [process.stderr.readline() for _ in range(20)] == [f"progress {REPOSITORY} 0 1\n"] * 20
+        process.kill()
+    assert len(hub.requests) == 1
+
+
+def test_a_file_system_without_locks(user, tmp_path):
+    source = "#include <errno.h>\nint flock(int file, int how) { errno = ENOSYS; return -1; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "no_locks.so"], input=source.encode(), check=True)
+    assert contents(user.fetch(LD_PRELOAD=str(tmp_path / "no_locks.so"))) == NEEDED
+
+
 def test_names_as_people_type_them(hub, user):
     tagged = hub.push(FILES | {"config.json": b"{ }"}, "refs/pr/2")
     for name in ["owner/model/", "hf://owner/model", "hf.co/owner/model", f"{hub.url}/owner/model", "owner/old-name"]:

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text_file.h"
@@ -105,14 +106,16 @@ void HubCache::add(const std::string& commit, const std::string& path, const Hub
                    const std::function<void(PartialBlob&)>& download,
                    const std::function<void(uint64_t done)>& on_wait) const {
   const fs::path blob = folder_ / "blobs" / file.etag();
-  const fs::path incomplete = fs::path(blob) += ".incomplete";
+  fs::path incomplete = fs::path(blob) += ".incomplete";
   make_folders(locks_);
   make_folders(blob.parent_path());
   File lock(locks_ / (file.etag() + ".lock"), File::Mode::kWrite);
-  while (!lock.try_lock()) {
+  File::Lock state = lock.try_lock();
+  for (; state == File::Lock::kBusy; state = lock.try_lock()) {
     on_wait(size_of(incomplete).value_or(0));
     std::this_thread::sleep_for(kLockPollInterval);
   }
+  if (state == File::Lock::kUnsupported) incomplete = temporary_beside(blob);  // Others may be at work too.
   if (holds(commit, path, file)) return;
   if (size_of(blob) != file.size) {
     PartialBlob partial(incomplete, file);

@@ -18,7 +18,7 @@ using Fault = HttpResponse::Fault;
 
 constexpr int kMaxRetries = 5;
 constexpr auto kFirstBackoff = 250ms;
-constexpr auto kMaxBackoff = 60'000ms;
+constexpr auto kMaxBackoff = 310'000ms;  // The Hub counts requests in windows of five minutes.
 constexpr auto kTickInterval = 50ms;
 constexpr int kBriefTimeoutS = 3;
 constexpr size_t kMaxDocumentBytes = 64'000'000;
@@ -33,6 +33,21 @@ std::string next_page(std::string_view links) {
   return open < close && close != std::string_view::npos ? std::string(links.substr(open + 1, close - open - 1)) : "";
 }
 
+// A used-up quota is reported as `RateLimit: "api";r=0;t=55`, with the seconds until it is renewed.
+std::chrono::seconds asked_pause(const HttpResponse& response) {
+  const auto leading_seconds = [](std::string_view text) {
+    int seconds = 0;
+    std::from_chars(text.data(), text.data() + text.size(), seconds);
+    return std::chrono::seconds(seconds);
+  };
+  constexpr std::string_view kUsedUp = ";r=0;t=";
+  std::string limits = response.header("ratelimit");
+  std::erase(limits, ' ');
+  const size_t found = limits.find(kUsedUp);
+  if (found == std::string::npos) return leading_seconds(response.header("retry-after"));
+  return leading_seconds(std::string_view(limits).substr(found + kUsedUp.size())) + 1s;
+}
+
 HubFile parse_file(const Json& entry) {
   HubFile file{.size = entry.at("size").get<uint64_t>(), .git_sha1 = entry.at("oid").get<std::string>()};
   if (entry.contains("lfs") && !entry["lfs"].is_null()) file.lfs_sha256 = entry["lfs"].at("oid").get<std::string>();
@@ -42,8 +57,11 @@ HubFile parse_file(const Json& entry) {
 
 }  // namespace
 
-HubClient::HubClient(const HubSettings& settings, std::string repository)
-    : settings_(settings), repository_(std::move(repository)), http_(settings.endpoint, settings.read_token()) {}
+HubClient::HubClient(const HubSettings& settings, std::string repository, std::function<void()> on_wait)
+    : settings_(settings),
+      repository_(std::move(repository)),
+      on_wait_(std::move(on_wait)),
+      http_(settings.endpoint, settings.read_token()) {}
 
 std::string HubClient::resolve(const std::string& revision, Patience patience) {
   const std::string url =
@@ -101,7 +119,7 @@ HubClient::Document HubClient::get_document(const std::string& url, const std::s
     const HttpResponse response = http_.get({.url = url, .timeout_s = timeout_s, .on_content = collect});
     reached_ |= response.status != 0;
     if (response.succeeded()) return {std::move(body), next_page(response.header("link"))};
-    if (brief || !wait_to_retry(response, failures, [] {})) fail_request(response, revision, repository_);
+    if (brief || !wait_to_retry(response, failures, on_wait_)) fail_request(response, revision, repository_);
   }
 }
 
@@ -140,10 +158,8 @@ bool HubClient::wait_to_retry(const HttpResponse& response, int failures, const 
   const bool dropped = response.fault == Fault::kInterrupted || (response.fault == Fault::kUnreachable && reached_);
   if (failures == kMaxRetries || !(overloaded || dropped)) return false;
 
-  const std::string retry_after = response.header("retry-after");
-  int asked_s = 0;
-  std::from_chars(retry_after.data(), retry_after.data() + retry_after.size(), asked_s);
-  const auto pause = std::clamp(asked_s * 1000ms, kFirstBackoff * (1 << failures), kMaxBackoff);
+  const auto pause =
+      std::clamp<std::chrono::milliseconds>(asked_pause(response), kFirstBackoff * (1 << failures), kMaxBackoff);
   for (auto waited = 0ms; waited < pause; waited += kTickInterval) {
     on_tick();
     std::this_thread::sleep_for(kTickInterval);
@@ -154,8 +170,9 @@ bool HubClient::wait_to_retry(const HttpResponse& response, int failures, const 
 void HubClient::fail_request(const HttpResponse& response, const std::string& revision, const std::string& what) const {
   if (response.fault != Fault::kNone) {
     if (reached_) fail("cannot download {}: {}", what, response.fault_message);
-    fail("{} is not a folder here or in the cache, and the Hub cannot be reached: {}", repository_,
-         response.fault_message);
+    throw HubUnreachable(ErrorKind::kFailure,
+                         strformat("{} is not a folder here or in the cache, and the Hub cannot be reached: {}",
+                                   repository_, response.fault_message));
   }
   const std::string code = response.header("x-error-code");
   const std::string message = response.header("x-error-message");

@@ -8,8 +8,14 @@
 #include "checkpoint/hub/listing.h"
 #include "checkpoint/hub/partial_blob.h"
 #include "checkpoint/hub/settings.h"
+#include "stretto/error.h"
 
 namespace stretto {
+
+// The Hub has never answered.
+struct HubUnreachable : Error {
+  using Error::Error;
+};
 
 // The Hub's HTTP interface, for one model repository.
 class HubClient {
@@ -17,7 +23,8 @@ class HubClient {
   // Brief asks once and waits little, for a caller who has a cached copy to fall back on.
   enum class Patience : uint8_t { kBrief, kFull };
 
-  HubClient(const HubSettings& settings, std::string repository);
+  // `on_wait` is called often between two tries for a revision or a listing.
+  HubClient(const HubSettings& settings, std::string repository, std::function<void()> on_wait);
 
   std::string resolve(const std::string& revision, Patience patience);  // To a commit.
   Listing list(const std::string& commit, Patience patience);
@@ -42,6 +49,7 @@ class HubClient {
 
   const HubSettings& settings_;
   std::string repository_;
+  std::function<void()> on_wait_;
   HttpClient http_;
   bool reached_ = false;  // Whether the Hub has answered yet.
 };

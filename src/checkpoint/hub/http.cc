@@ -7,6 +7,7 @@
 #include <charconv>
 #include <exception>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "checkpoint/hub/settings.h"
 #include "checkpoint/names.h"

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdlib>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/home.h"
 #include "base/text_file.h"
@@ -18,6 +19,23 @@ constexpr int kDefaultTimeoutS = 10;
 bool is_on(std::initializer_list<const char*> names) {
   const std::string value = lower_case(environment_value(names));
   return value == "1" || value == "on" || value == "yes" || value == "true";
+}
+
+// With $NAME, ${NAME} and ~ replaced, as huggingface_hub does. A variable that is not set stays as it is.
+std::filesystem::path expand_path(std::string_view text) {
+  const auto in_name = [](char letter) { return is_name_character(letter) && letter != '-' && letter != '.'; };
+  std::string path;
+  for (size_t dollar = text.find('$'); dollar != std::string_view::npos; dollar = text.find('$')) {
+    path += text.substr(0, dollar);
+    text.remove_prefix(dollar + 1);
+    const size_t braces = text.starts_with('{') ? 1 : 0;
+    const std::string name(text.begin() + braces, std::find_if_not(text.begin() + braces, text.end(), in_name));
+    const bool closed = braces == 0 || text.substr(1 + name.size()).starts_with('}');
+    const char* value = closed ? std::getenv(name.c_str()) : nullptr;
+    path += value != nullptr ? value : "$";
+    if (value != nullptr) text.remove_prefix(name.size() + 2 * braces);
+  }
+  return expand_home(path += text);
 }
 
 int timeout_s(const char* name) {
@@ -49,8 +67,8 @@ HubSettings HubSettings::from_environment() {
     fail("HF_ENDPOINT must start with https:// or http://");
   }
   return {.endpoint = endpoint,
-          .cache = expand_home(environment_value({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home + "/hub")),
-          .token_file = expand_home(environment_value({"HF_TOKEN_PATH"}, home + "/token")),
+          .cache = expand_path(environment_value({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home + "/hub")),
+          .token_file = expand_path(environment_value({"HF_TOKEN_PATH"}, home + "/token")),
           .offline = is_on({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
           .metadata_timeout_s = timeout_s("HF_HUB_ETAG_TIMEOUT"),
           .download_timeout_s = timeout_s("HF_HUB_DOWNLOAD_TIMEOUT")};

@@ -57,7 +57,13 @@ class SnapshotFetcher {
       if (usable) return as_cached(*cached);
       throw;
     }
-    const uint64_t weight_bytes = fetch_files(version);
+    uint64_t weight_bytes = 0;
+    try {
+      weight_bytes = fetch_files(version);
+    } catch (const HubUnreachable&) {
+      if (usable) return as_cached(*cached);  // Another program left out a file that is seldom needed.
+      throw;
+    }
     // The ref moves last, and never from a snapshot that has weights to one that has none.
     if (resolved_ && (options_.weights || !usable || version.commit == cached)) {
       cache_.save_ref(revision_, version.commit);
@@ -67,7 +73,7 @@ class SnapshotFetcher {
 
  private:
   HubClient& client() {
-    if (!client_) client_.emplace(settings_, repository_);
+    if (!client_) client_.emplace(settings_, repository_, [this] { options_.on_progress(repository_, 0, 1); });
     return *client_;
   }
 

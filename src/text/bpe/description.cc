@@ -268,7 +268,6 @@ void read_part(const std::string& key, JsonCursor& cursor, Description& out) {
 }  // namespace
 
 Description read_description(std::string_view tokenizer_json) {
-  if (tokenizer_json.starts_with("version https://git-lfs")) fail("this is a Git LFS pointer; run `git lfs pull`");
   Description out;
   JsonCursor cursor(tokenizer_json);
   cursor.read_object([&](std::string_view name) {

@@ -66,11 +66,6 @@ void skip(std::string_view& text, std::string_view bytes) {
   text.remove_prefix(std::min(text.find_first_not_of(bytes), text.size()));
 }
 
-std::string_view trim(std::string_view text) {
-  skip(text, kBlanks);
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
-
 // Consumes `prefix` if it is next after white space.
 bool accept(std::string_view& text, std::string_view prefix) {
   skip(text, kBlanks);

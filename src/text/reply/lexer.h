@@ -7,13 +7,12 @@
 #include <string_view>
 #include <vector>
 
+#include "base/ascii.h"
 #include "text/reply_parser.h"
 #include "text/stop_strings.h"
 #include "text/text_stream.h"
 
 namespace stretto::reply {
-
-inline constexpr std::string_view kBlanks = " \t\r\n";
 
 enum class Marker { kNone, kThoughtOpen, kThoughtClose, kCallOpen, kCallClose, kStringQuote };
 
