@@ -151,8 +151,25 @@ bool is_companion(const fs::path& name) {
          std::ranges::find(kExtensions, name.extension().string()) != kExtensions.end();
 }
 
+// A cloned repository may link to any file of its user's, and a quantized folder is often uploaded. In the Hub's cache
+// every file is a link, to somewhere else in the cache.
+void refuse_outside_link(const fs::path& source, const fs::path& name) {
+  std::error_code error;
+  fs::path home = fs::canonical(source, error);
+  const fs::path repository = home.parent_path().parent_path();
+  if (home.parent_path().filename() == "snapshots" && repository.filename().string().starts_with("models--")) {
+    home = repository.parent_path();
+  }
+  const fs::path file = fs::canonical(source / name, error);
+  check_io(error, "read", source / name);
+  if (std::ranges::mismatch(home, file).in1 != home.end()) {
+    fail("{} is a link that leaves its folder; put a copy in its place, or remove it", (source / name).string());
+  }
+}
+
 void copy_companions(const fs::path& source, const fs::path& target) {
   const auto copy = [&](const fs::path& name) {
+    refuse_outside_link(source, name);
     write_file(target / name, as_text(MappedFile(source / name).bytes()));
   };
   for (const std::string& name : list_files(source)) {

@@ -22,6 +22,7 @@ constexpr double kLargestNumber = 999'999'999'999'999;
 // XGrammar's own limits: the decimals of a number in a range, the multiples that it enforces, and how many repeats it
 // writes out.
 constexpr double kDecimalScale = 1e6;
+constexpr size_t kSpellingBytesPerPart = 256;  // References may have one long value spelt many times.
 constexpr int kMaxMultiple = 1024;
 constexpr int64_t kMaxMultipleRange = 9999;
 constexpr int kUnrolledRepeats = 256;
@@ -244,7 +245,10 @@ class Simplifier {
     }
     std::vector<std::string> spellings;
     spellings.reserve(values.size());
-    for (const Json* value : values) spellings.push_back(spell(*value, strings));
+    for (const Json* value : values) {
+      spellings.push_back(spell(*value, strings));
+      rules_.spend_parts(spellings.back().size() / kSpellingBytesPerPart);
+    }
     if (!spellings.empty()) options.push_back(hole(choice(spellings)));
   }
 
@@ -395,8 +399,10 @@ class Simplifier {
     }
     if (has_format) return strings.matching(read_pattern(format_pattern(text_under(keywords, "format"))).regex);
     const Pattern pattern = read_pattern(text_under(keywords, "pattern"));
-    if (patterns_.insert(pattern.regex).second) rules_.spend_text_positions(pattern.positions, "pattern");
-    if (const auto fault = find_regex_fault(pattern.regex)) reject("pattern cannot be enforced: {}", *fault);
+    if (patterns_.insert(pattern.regex).second) {
+      rules_.spend_text_positions(pattern.positions, "pattern");
+      if (const auto fault = find_regex_fault(pattern.regex)) reject("pattern cannot be enforced: {}", *fault);
+    }
     return strings.matching(pattern.regex);
   }
 

@@ -72,8 +72,9 @@ class JpegReader {
     if (jpeg_.out_color_space != JCS_CMYK) jpeg_.out_color_space = JCS_RGB;
     jpeg_start_decompress(&jpeg_);
     const size_t row_bytes = size_t{jpeg_.output_width} * jpeg_.output_components;
-    image.rgb.resize(row_bytes * image.height);
+    image.rgb.reserve(row_bytes * image.height);  // Touched only as rows arrive, since the header may lie.
     while (jpeg_.output_scanline < jpeg_.output_height) {
+      image.rgb.resize((jpeg_.output_scanline + 1) * row_bytes);
       JSAMPROW row = &image.rgb[jpeg_.output_scanline * row_bytes];
       jpeg_read_scanlines(&jpeg_, &row, 1);
     }

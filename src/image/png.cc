@@ -69,9 +69,12 @@ class PngReader {
     const int passes = png_set_interlace_handling(png_);
     png_read_update_info(png_, info_);
     const size_t row_bytes = png_get_rowbytes(png_, info_);
-    image.rgb.resize(row_bytes * image.height);
+    image.rgb.reserve(row_bytes * image.height);  // Touched only as rows arrive, since the header may lie.
     for (int pass = 0; pass < passes; ++pass) {
-      for (int y = 0; y < image.height; ++y) png_read_row(png_, &image.rgb[y * row_bytes], nullptr);
+      for (int y = 0; y < image.height; ++y) {
+        if (pass == 0) image.rgb.resize((y + 1) * row_bytes);
+        png_read_row(png_, &image.rgb[y * row_bytes], nullptr);
+      }
     }
     png_read_end(png_, info_);
   }
