@@ -58,14 +58,18 @@ void add_revision_flag(CLI::App& app, EngineOptions& engine) {
   app.add_option("--revision", engine.revision, "A branch, tag or commit of a Hub model")->group(kLoading);
 }
 
-// All but the model itself, which `info` takes by position.
-void add_load_flags(CLI::App& app, EngineOptions& engine) {
+// Those that `info` takes too.
+void add_weight_flags(CLI::App& app, EngineOptions& engine) {
   add_revision_flag(app, engine);
-  app.add_option("--draft-model", engine.draft_model, "A drafter for speculative decoding")->group(kLoading);
   app.add_option("--device", engine.device, "auto (default), cpu or cuda")->group(kLoading);
   app.add_option("--quantize", engine.quantize, "Convert the weights while loading: none (default), fp8, int8 or int4")
       ->group(kLoading);
   add_count(app, "--threads", engine.threads, 0, "CPU threads (default: one per core)", kLoading);
+}
+
+void add_load_flags(CLI::App& app, EngineOptions& engine) {
+  add_weight_flags(app, engine);
+  app.add_option("--draft-model", engine.draft_model, "A drafter for speculative decoding")->group(kLoading);
   add_count(app, "--max-context", engine.max_context, 0, "Prompt plus reply, in tokens (default: the model's)",
             kLoading);
   add_verbatim(app, "--cache-memory", "The most that the KV cache may take, such as 4GB (default: what is free)",
@@ -210,7 +214,7 @@ void add_flags(CLI::App& app, BenchCommand& command) {
 void add_flags(CLI::App& app, InfoCommand& command) {
   app.add_option("MODEL,-m,--model", command.engine.model, kModelHelp)->required();
   app.add_flag("--json", command.json, "Print one line of JSON");
-  add_load_flags(app, command.engine);
+  add_weight_flags(app, command.engine);
 }
 
 void add_flags(CLI::App& app, QuantizeCommand& command) {

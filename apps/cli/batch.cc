@@ -1,5 +1,7 @@
 #include <deque>
+#include <exception>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "cli/input.h"
 #include "cli/interrupt.h"
@@ -17,7 +19,6 @@ constexpr size_t kLinesAheadPerSlot = 32;
 // How soon a new line or an interruption is noticed.
 constexpr std::chrono::milliseconds kPollInterval{10};
 
-constexpr std::string_view kBlanks = " \t";
 constexpr size_t kQuotedBytes = 40;
 
 // The usual mistake is a JSON array or an indented object, about which a syntax error would say little.
@@ -39,14 +40,13 @@ struct Job {
 class Batch {
  public:
   explicit Batch(const BatchCommand& command)
-      : defaults_(make_request(command.request)),
-        input_(command.file),
-        engine_(load_engine(command.engine)),
+      : input_(command.file),
+        engine_(load_engine(with_defaults(command.engine, command.request))),
         max_jobs_(kLinesAheadPerSlot * command.engine.parallel) {}
 
   int run() {
     const InterruptScope interruptible;
-    while (!interrupted() && !(input_.exhausted() && jobs_.empty())) {
+    while (!interrupted() && (may_read() || !jobs_.empty())) {
       submit_waiting_lines();
       if (!jobs_.empty() && has_ended(jobs_.front())) print_oldest();
       if (!jobs_.empty()) show_progress();
@@ -56,16 +56,23 @@ class Batch {
     }
     while (!jobs_.empty()) print_oldest();
     status_.clear();
+    if (input_failure_) std::rethrow_exception(input_failure_);
     if (failed_ > 0) fail("{} of {} requests failed; the first was {}", failed_, printed_, first_error_);
     return kExitSuccess;
   }
 
  private:
+  bool may_read() const { return !input_failure_ && !input_.exhausted(); }
+
   void submit_waiting_lines() {
-    while (jobs_.size() < max_jobs_ && !interrupted()) {
-      const auto line = input_.read_line(jobs_.empty() ? kPollInterval : std::chrono::milliseconds(0));
-      if (!line) return;
-      if (line->find_first_not_of(kBlanks) != std::string::npos) submit(*line);
+    try {
+      while (jobs_.size() < max_jobs_ && may_read() && !interrupted()) {
+        const auto line = input_.read_line(jobs_.empty() ? kPollInterval : std::chrono::milliseconds(0));
+        if (!line) return;
+        if (!trim(*line).empty()) submit(*line);
+      }
+    } catch (const Error&) {
+      input_failure_ = std::current_exception();  // The lines before it still get their results.
     }
   }
 
@@ -73,12 +80,8 @@ class Batch {
     Job& job = jobs_.emplace_back();
     job.line_number = input_.line_number();
     try {
-      Json request = parse_request(line);
-      for (const auto& [name, value] : defaults_.items()) {
-        if (!request.contains(name)) request[name] = value;
-      }
-      if (request.contains("id")) job.id = request["id"];
-      job.generation = engine_.submit(dump_json(request));
+      job.id = parse_request(line).value("id", Json());
+      job.generation = engine_.submit(line);
     } catch (const Error& error) {
       job.error = error.what();
     }
@@ -121,8 +124,8 @@ class Batch {
                            input_.exhausted() ? "" : "+", failed_, static_cast<double>(tokens_) / seconds));
   }
 
-  Json defaults_;
   Input input_;
+  std::exception_ptr input_failure_;
   Engine engine_;
   size_t max_jobs_;
   std::deque<Job> jobs_;  // In the order of their lines.

@@ -22,7 +22,7 @@ class Chat {
         request_(make_request(command.request)),
         messages_(opening_messages(command)),
         images_(opening_images(command)),
-        engine_(load_engine(command.engine)) {
+        engine_(load_engine(with_defaults(command.engine, command.request))) {
     if (request_.contains("messages")) reject("--gen-kwargs cannot set the messages of a chat");
   }
 

@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 #include "base/home.h"
-#include "base/json.h"
 #include "cli/commands.h"
 #include "cli/interrupt.h"
 #include "cli/status_line.h"
@@ -40,27 +39,12 @@ std::string as_table(const ModelInfo& model) {
   return table;
 }
 
-std::string as_json(const ModelInfo& model) {
-  return dump_json({{"name", model.name},
-                    {"family", model.family},
-                    {"methods", model.methods},
-                    {"device", model.device},
-                    {"layers", model.layers},
-                    {"hidden_size", model.hidden_size},
-                    {"vocab_size", model.vocab_size},
-                    {"max_context", model.max_context},
-                    {"takes_images", model.takes_images},
-                    {"parameters", model.parameters},
-                    {"weight_bytes", model.weight_bytes},
-                    {"cache_bytes_per_token", model.cache_bytes_per_token}});
-}
-
 }  // namespace
 
 int run(const InfoCommand& command) {
   const ModelInfo model = inspect_with_progress(command.engine);
   if (command.json) {
-    Output::results().write_json_line(as_json(model));
+    Output::results().write_json_line(to_json(model));
   } else {
     Output::results().write_text(as_table(model));
   }

@@ -42,6 +42,11 @@ Json make_request(const RequestFlags& given) {
   return request;
 }
 
+EngineOptions with_defaults(EngineOptions options, const RequestFlags& given) {
+  options.request_defaults = dump_json(make_request(given));
+  return options;
+}
+
 Json make_text(std::string_view text, std::string_view what) {
   if (!is_utf8(text)) reject("{} is not UTF-8 text", what);
   return text;

@@ -12,6 +12,9 @@ namespace stretto::cli {
 // The options that were given, as an object.
 Json make_request(const RequestFlags& given);
 
+// With those as the defaults of every request.
+EngineOptions with_defaults(EngineOptions options, const RequestFlags& given);
+
 // Rejects text that is not UTF-8, naming it by `what`.
 Json make_text(std::string_view text, std::string_view what);
 

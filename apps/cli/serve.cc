@@ -9,12 +9,12 @@ namespace stretto::cli {
 
 int run(const ServeCommand& command) {
   server::ServerOptions options = command.server;
-  options.defaults = dump_json(make_request(command.request));
   if (const char* key = std::getenv("STRETTO_API_KEY"); key != nullptr && options.access.api_key.empty()) {
     if (*key == '\0') reject("STRETTO_API_KEY is set but empty");
     options.access.api_key = key;
   }
-  EngineOptions engine_options = command.engine;
+  EngineOptions engine_options = with_defaults(command.engine, command.request);
+  options.defaults = engine_options.request_defaults;
   engine_options.max_queue = options.max_queue;
 
   server::Server server(std::move(options));

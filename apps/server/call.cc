@@ -16,6 +16,7 @@ constexpr size_t kMaxFields = 256;
 // These never change the reply. There is one model, so a client's name for it is among them.
 constexpr std::array kInertFields = {
     "model",
+    "id",
     "user",
     "safety_identifier",
     "store",
@@ -52,7 +53,8 @@ constexpr std::array<MissingFeature, 14> kMissingFeatures = {{
     {"include_reasoning", "true", " unless true"},
 }};
 
-constexpr std::array kChatOnlyOptions = {"enable_thinking", "chat_template_kwargs", "tools", "tool_choice"};
+// The engine fills in the defaults, but the server needs to know these too.
+constexpr std::array kShapingOptions = {"seed", "logprobs", "top_logprobs", "draft_frames"};
 
 constexpr std::array<std::string_view, 7> kEfforts = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
 
@@ -232,11 +234,10 @@ void Call::read_prompts() {
 }
 
 void Call::apply_defaults(const Json& defaults) {
-  for (const auto& [name, value] : defaults.get_ref<const Json::object_t&>()) {
-    if (endpoint_ == Endpoint::kChat || std::ranges::count(kChatOnlyOptions, name) == 0)
-      options_.emplace(name, Json(value));
+  for (const char* name : kShapingOptions) {
+    if (!defaults.value(name, Json()).is_null()) options_.emplace(name, Json(defaults[name]));
   }
-  options_.emplace("max_tokens", nullptr);  // Up to the context, not the checkpoint's default length.
+  options_.emplace("max_tokens", nullptr);  // Unset, so that there is an option for `engine_request` to follow.
 }
 
 void Call::read_seed() {

@@ -33,7 +33,7 @@ Json parse_body(std::string_view body);
 // The constructor throws HttpError for a field that cannot be honoured.
 class Call {
  public:
-  // `defaults` holds request options for `fields` to override.
+  // `defaults` is the engine's request_defaults.
   Call(Endpoint endpoint, Json fields, const Json& defaults, int max_choices);
 
   Endpoint endpoint() const { return endpoint_; }

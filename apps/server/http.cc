@@ -171,7 +171,12 @@ class HttpServer::Listener final : public httplib::Server {
       ++open_requests;
       bool sent = false;
       try {
-        sent = process_request(timed, "", 0, address, port, last, closed, simplify);
+        bool understood = false;
+        sent = process_request(timed, "", 0, address, port, last, closed, [&](httplib::Request& request) {
+          understood = true;
+          simplify(request);
+        });
+        closed |= !understood;  // What is left of an unreadable request must not pass for the next one.
       } catch (const std::exception&) {
         closed = true;  // Out of memory with the response under way: only this connection is lost.
       }

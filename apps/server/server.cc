@@ -25,10 +25,7 @@ class Api {
         access_(options.access, on_loopback),
         model_name_(options.model_name.empty() ? engine.info().name : options.model_name),
         defaults_(parse_json(options.defaults, "the default options")),
-        max_choices_(options.max_queue > 0 ? std::min(kMaxChoices, options.max_queue) : kMaxChoices) {
-    // A wrong default is the operator's error, not every client's.
-    engine.tokenize(Call(Endpoint::kText, {{"prompt", "a"}}, defaults_, 1).engine_request(0));
-  }
+        max_choices_(options.max_queue > 0 ? std::min(kMaxChoices, options.max_queue) : kMaxChoices) {}
 
   HttpResponse answer(const HttpRequest& request) {
     const Route* route = find_route(request.path);

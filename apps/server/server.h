@@ -18,8 +18,8 @@ struct ServerOptions {
   AccessRules access;
   int client_timeout_seconds = 60;
   std::string model_name;       // In replies; empty is the model's own.
-  std::string defaults = "{}";  // Request options as JSON, for the requests that leave them out.
-  int max_queue = 256;          // The engine must be loaded with the same.
+  std::string defaults = "{}";  // The engine's request_defaults.
+  int max_queue = 256;          // The engine's too.
 };
 
 // Takes a line for the operator, from any thread.

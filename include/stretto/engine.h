@@ -38,6 +38,9 @@ struct EngineOptions {
   uint64_t cache_bytes = 0;       // The most that the KV cache may take; 0 is what the device has left.
   bool prefix_cache = true;
   Progress on_progress;
+
+  // Options, as JSON, for the requests that leave them unset. Each is passed over where it does not apply.
+  std::string request_defaults = "{}";
 };
 
 struct ModelInfo {
@@ -54,6 +57,8 @@ struct ModelInfo {
   uint64_t weight_bytes = 0;
   uint64_t cache_bytes_per_token = 0;  // Sliding layers included, though they keep only their window.
 };
+
+std::string to_json(const ModelInfo& info);
 
 struct EngineLoad {
   int waiting = 0;
@@ -115,7 +120,7 @@ class Engine {
   std::unique_ptr<Parts> parts_;
 };
 
-// What Engine::info would say, without fetching or loading the weights.
+// What Engine::info would say of the model alone, without fetching or loading the weights.
 ModelInfo inspect(const EngineOptions& options);
 
 // Writes options.model, quantized as options.quantize says, to a new folder in a published layout.

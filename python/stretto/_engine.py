@@ -71,9 +71,9 @@ class Stream(Iterator[Event]):
 class Engine:
     """A loaded model, made by `load`. Any thread may use it, and requests that overlap share passes."""
 
-    def __init__(self, core: _core.Engine, parallel: int) -> None:
+    def __init__(self, core: _core.Engine, batch_window: int) -> None:
         self._core: _core.Engine | None = core
-        self._parallel = parallel
+        self._batch_window = batch_window
         self.info: dict[str, Any] = json.loads(core.info())
 
     def __enter__(self) -> "Engine":
@@ -103,17 +103,21 @@ class Engine:
 
     def batch(self, requests: Iterable[Chat | Mapping[str, Any]], /, **options: Any) -> list[Result]:
         """Runs many requests together, each a chat or a mapping of options over `options`, and keeps their order."""
+        if isinstance(requests, str | Mapping):
+            raise InvalidArgumentError("batch takes a list of requests; use generate for one")
         results: list[Result] = []
         running: deque[Stream] = deque()
         try:
-            for request in requests:
-                # Enough wait their turn that a long request at the front does not leave slots idle.
-                if len(running) >= 32 * self._parallel:
+            for index, request in enumerate(requests):
+                if len(running) >= self._batch_window:
                     results.append(running.popleft().result())
-                if isinstance(request, Mapping):
-                    running.append(self.stream(**{**options, **request}))
-                else:
-                    running.append(self.stream(request, **options))
+                try:
+                    if isinstance(request, Mapping):
+                        running.append(self.stream(**{**options, **request}))
+                    else:
+                        running.append(self.stream(request, **options))
+                except InvalidArgumentError as error:
+                    raise InvalidArgumentError(f"request {index}: {error}") from None
             return results + [stream.result() for stream in running]
         finally:
             for stream in running:
@@ -149,4 +153,5 @@ def load(
         "cache_bytes": cache_bytes,
         "prefix_cache": prefix_cache,
     }
-    return Engine(_core.Engine(_to_json(options), on_progress), parallel)
+    # In a batch, enough wait their turn that a long request at the front does not leave slots idle.
+    return Engine(_core.Engine(_to_json(options), on_progress), batch_window=max_queue or 32 * parallel)

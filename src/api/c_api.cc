@@ -92,21 +92,6 @@ EngineOptions read_engine_options(std::string_view text) {
   return options;
 }
 
-std::string info_json(const ModelInfo& info) {
-  return dump_json({{"name", info.name},
-                    {"family", info.family},
-                    {"methods", info.methods},
-                    {"device", info.device},
-                    {"layers", info.layers},
-                    {"hidden_size", info.hidden_size},
-                    {"vocab_size", info.vocab_size},
-                    {"max_context", info.max_context},
-                    {"takes_images", info.takes_images},
-                    {"parameters", info.parameters},
-                    {"weight_bytes", info.weight_bytes},
-                    {"cache_bytes_per_token", info.cache_bytes_per_token}});
-}
-
 std::string event_json(const Event& event) {
   Json calls = Json::array();
   for (const ToolCall& call : event.added.tool_calls) {
@@ -147,7 +132,7 @@ stretto_status stretto_engine_open(const char* options, stretto_progress progres
       };
     }
     stretto::Engine opened(parsed);
-    std::string info = stretto::info_json(opened.info());
+    std::string info = stretto::to_json(opened.info());
     *engine = new stretto_engine{std::move(opened), std::move(info)};
     return STRETTO_OK;
   });

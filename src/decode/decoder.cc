@@ -33,22 +33,36 @@ std::span<Row> Decoder::plan_reading(Plan& plan, int prefill_rows) {
   if (reading_ == 0) return {};
   const std::span<Row> rows = plan.add_causal(target_segment(), begin, sequence_.tokens().subspan(begin, reading_));
 
-  cells_.clear();
+  show_images(rows, begin, end);
+  return rows;
+}
+
+// Planning is repeated while memory is short, so the memory is taken before the slow tower runs.
+void Decoder::show_images(std::span<Row> rows, int begin, int end) {
   const std::span<const ImageKey> images = sequence_.key().images;
-  for (size_t index = 0; index < images.size(); ++index) {
-    const ImageKey& image = images[index];
-    if (image.begin < begin || image.begin >= end) continue;
-    const VisionTower& tower = *context_.target.vision();
+  const auto first_from = [&](int position) {
+    return std::ranges::lower_bound(images, position, {}, &ImageKey::begin) - images.begin();
+  };
+  const auto first = first_from(begin);
+  const std::span<const ImageKey> shown = images.subspan(first, first_from(end) - first);
+  cells_.clear();
+  if (shown.empty()) return;
+  caches.target.reserve(end);
+  for (const ImageKey& image : shown) {
     cells_.emplace_back(context_.pool, image.end - image.begin, context_.target.traits().hidden_size);
-    tower.encode(context_.pool.backend(), sequence_.image(index), cells_.back());
+  }
+
+  const VisionTower& tower = *context_.target.vision();
+  for (int i = 0; i < std::ssize(shown); ++i) {
+    const ImageKey& image = shown[i];
+    tower.encode(context_.pool.backend(), sequence_.image(first + i), cells_[i]);
     for (Row& row : rows.subspan(image.begin - begin, image.end - image.begin)) {
-      row.input = cells_.back().row(row.position - image.begin);
+      row.input = cells_[i].row(row.position - image.begin);
       if (!tower.traits().bidirectional) continue;
       row.block_begin = image.begin;
       row.block_end = image.end;
     }
   }
-  return rows;
 }
 
 void Decoder::finish_reading() {

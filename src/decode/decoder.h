@@ -66,6 +66,7 @@ class Decoder {
 
  private:
   int chunk_end(int prefill_rows) const;
+  void show_images(std::span<Row> rows, int begin, int end);
 
   int initial_size_;
   int reading_ = 0;

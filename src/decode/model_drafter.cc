@@ -66,6 +66,8 @@ class ModelDrafter final : public Drafter {
 
   // Only the entries made from the target's features are committed; those of drafts are scratch, accepted or not.
   void take(std::span<const Score> scores) override {
+    // A drafter whose logits are not numbers costs only its drafts.
+    scores = scores.first(std::ranges::find(scores, kNoToken, &Score::token) - scores.begin());
     for (const Score& score : scores) drafts_.push_back(score.token);
     if (traits_.style != DraftStyle::kBorrower) cache().commit(backlog());
     if (wants_alternatives_) alternatives_.assign(scores.begin(), scores.end());

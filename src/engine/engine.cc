@@ -9,6 +9,7 @@
 #include "engine/open_model.h"
 #include "engine/prompt_builder.h"
 #include "engine/reply_shape.h"
+#include "engine/request_defaults.h"
 #include "engine/worker.h"
 #include "grammar/grammar.h"
 
@@ -48,11 +49,6 @@ Thought thought_after(std::span<const Token> prompt, const TextFiles& text, cons
                                                                                       : Thought::kNone;
 }
 
-Json parse_request(std::string_view request) {
-  if (request.size() > kMaxRequestBytes) reject("the request is larger than {}", format_bytes(kMaxRequestBytes));
-  return parse_json(request, "the request", ErrorKind::kInvalidArgument);
-}
-
 }  // namespace
 
 struct Engine::Parts {
@@ -66,6 +62,7 @@ struct Engine::Parts {
         info(describe_model(files, model)),
         rules(read_request_rules(*model.target, model.drafter.get(), files.config,
                                  files.optional_config("generation_config.json"), text.eos)),
+        defaults(options.request_defaults, rules),
         prompts(text.tokenizer, text.chat_template, info.takes_images ? &model.target->vision()->traits() : nullptr,
                 info.vocab_size, info.max_context),
         grammars(text.tokenizer, text.syntax, text.chat_template ? text.chat_template->source() : "", info.vocab_size),
@@ -77,10 +74,18 @@ struct Engine::Parts {
     rules.defaults.max_image_cells = processor.size("max_soft_tokens", 0);
   }
 
+  Json parse_request(std::string_view request) const {
+    if (request.size() > kMaxRequestBytes) reject("the request is larger than {}", format_bytes(kMaxRequestBytes));
+    Json fields = parse_json(request, "the request", ErrorKind::kInvalidArgument);
+    defaults.fill(fields);
+    return fields;
+  }
+
   LoadedModel model;
   TextFiles text;
   ModelInfo info;
   RequestRules rules;
+  RequestDefaults defaults;
   PromptBuilder prompts;
   GrammarCompiler grammars;
   bool finds_stable_length;  // It costs a second rendering, and a cache that keeps everything can be cut anywhere.
@@ -94,7 +99,7 @@ Engine& Engine::operator=(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
 Generation Engine::submit(std::string_view request_text) {
-  const Json fields = parse_request(request_text);
+  const Json fields = parts_->parse_request(request_text);
   Request request = read_request(fields, parts_->rules);
   Prompt prompt = parts_->prompts.build(fields, request);
 
@@ -118,8 +123,9 @@ Generation Engine::submit(std::string_view request_text) {
     reply.tools = &*tools;
   }
   if (const std::optional<ReplyShape> shape = read_reply_shape(fields)) {
-    if (request.settings.stop_tokens.empty())
-      reject("structured output needs a stop token, which ignore_eos takes away");
+    if (request.settings.stop_tokens.empty() || !request.settings.masked.eos_early_stop) {
+      reject("structured output must end at a stop token, so it needs eos_early_stop and refuses ignore_eos");
+    }
     prompt.grammar =
         parts_->grammars.compile(*shape, thought_after(prompt.tokens, parts_->text, request, reply.parse_reasoning));
   }
@@ -133,7 +139,7 @@ Generation Engine::submit(std::string_view request_text) {
 }
 
 std::vector<int32_t> Engine::tokenize(std::string_view request) const {
-  const Json fields = parse_request(request);
+  const Json fields = parts_->parse_request(request);
   return parts_->prompts.build(fields, read_request(fields, parts_->rules)).tokens;
 }
 
@@ -148,6 +154,21 @@ std::string Engine::detokenize(std::span<const int32_t> tokens) const {
 std::string_view Engine::token_bytes(int32_t token) const { return parts_->text.tokenizer.bytes(token); }
 const ModelInfo& Engine::info() const { return parts_->info; }
 EngineLoad Engine::load() const { return parts_->worker.load(); }
+
+std::string to_json(const ModelInfo& info) {
+  return dump_json({{"name", info.name},
+                    {"family", info.family},
+                    {"methods", info.methods},
+                    {"device", info.device},
+                    {"layers", info.layers},
+                    {"hidden_size", info.hidden_size},
+                    {"vocab_size", info.vocab_size},
+                    {"max_context", info.max_context},
+                    {"takes_images", info.takes_images},
+                    {"parameters", info.parameters},
+                    {"weight_bytes", info.weight_bytes},
+                    {"cache_bytes_per_token", info.cache_bytes_per_token}});
+}
 
 std::string_view version() { return STRETTO_VERSION; }
 

@@ -42,8 +42,6 @@ LoadedModel measure(const ModelFiles& files, const EngineOptions& options, std::
   return model;
 }
 
-std::string kind_name(DraftKind kind) { return method_name({.speculation = {.kind = kind}}); }
-
 }  // namespace
 
 Config ModelFiles::optional_config(const char* file) const {

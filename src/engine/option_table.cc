@@ -95,7 +95,7 @@ void set_stop(Request& r, Value v) {
 void set_sampler(Request& r, Value v) {
   using enum UnmaskRule;
   UnmaskRule& rule = r.settings.masked.rule;
-  if (v.json() == "default") return;
+  if (v.folded() == "default") return;
   rule = v.choice<UnmaskRule>({{"native", kNative},
                                {"hf", kNative},
                                {"upstream", kNative},

@@ -10,6 +10,12 @@
 
 namespace stretto {
 
+const Json& member(const Json& object, std::string_view key) {
+  static const Json null;
+  const auto found = object.find(key);
+  return found == object.end() ? null : *found;
+}
+
 std::string NumberRange::text() const {
   const bool open = max >= std::numeric_limits<int>::max();
   return open ? strformat("at least {}", min) : strformat("{} to {}", min, max);

@@ -13,6 +13,9 @@
 
 namespace stretto {
 
+// Null if there is none, or if `object` is not an object.
+const Json& member(const Json& object, std::string_view key);
+
 struct NumberRange {
   double min = 0;
   double max = 0;
@@ -53,10 +56,11 @@ class OptionValue {
     refuse_choice(usual);
   }
 
+  std::string folded() const;  // As `choice` compares it.
+
   [[noreturn]] void refuse(std::string_view expected) const;
 
  private:
-  std::string folded() const;
   [[noreturn]] void refuse_choice(const std::vector<std::string>& names) const;
 
   std::string_view name_;

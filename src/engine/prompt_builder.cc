@@ -13,12 +13,7 @@ namespace stretto {
 namespace {
 
 constexpr size_t kMaxImages = 256;
-
-const Json& field(const Json& fields, std::string_view name) {
-  static const Json null;
-  const auto found = fields.find(name);
-  return found == fields.end() ? null : *found;
-}
+constexpr int64_t kMaxRequestPixels = 2 * kMaxImagePixels;
 
 uint64_t digest(const Image& image) {
   const std::string_view bytes(reinterpret_cast<const char*>(image.rgb.data()), image.rgb.size());
@@ -36,9 +31,9 @@ PromptBuilder::PromptBuilder(const Tokenizer& tokenizer, std::optional<ChatTempl
       max_context_(max_context) {}
 
 Prompt PromptBuilder::build(const Json& fields, const Request& request) const {
-  const Json& text = field(fields, "prompt");
-  const Json& ids = field(fields, "prompt_token_ids");
-  const bool is_chat = !field(fields, "messages").is_null();
+  const Json& text = member(fields, "prompt");
+  const Json& ids = member(fields, "prompt_token_ids");
+  const bool is_chat = !member(fields, "messages").is_null();
   if (is_chat + !text.is_null() + !ids.is_null() != 1) {
     reject("a request needs exactly one of messages, prompt and prompt_token_ids");
   }
@@ -50,7 +45,8 @@ Prompt PromptBuilder::build(const Json& fields, const Request& request) const {
     if (!image_urls.empty()) add_images(image_urls, request, prompt);
   } else {
     for (const char* name : {"tools", "chat_template_kwargs", "enable_thinking"}) {
-      if (!field(fields, name).empty()) reject("{} applies only to messages, since a raw prompt has no template", name);
+      if (!member(fields, name).empty())
+        reject("{} applies only to messages, since a raw prompt has no template", name);
     }
     prompt.tokens = text.is_null()
                         ? OptionValue("prompt_token_ids", ids, {}, vocab_size_).tokens()
@@ -61,7 +57,7 @@ Prompt PromptBuilder::build(const Json& fields, const Request& request) const {
 
 int PromptBuilder::stable_length(const Json& fields, const Request& request, const Prompt& prompt) const {
   const int size = static_cast<int>(prompt.tokens.size());
-  if (field(fields, "messages").is_null()) return size;
+  if (member(fields, "messages").is_null()) return size;
   std::vector<std::string_view> image_urls;
   const std::vector<Token> history = encode_chat(fields, request, /*history_only=*/true, image_urls);
   int length = 0;
@@ -81,13 +77,13 @@ int PromptBuilder::stable_length(const Json& fields, const Request& request, con
 std::vector<Token> PromptBuilder::encode_chat(const Json& fields, const Request& request, bool history_only,
                                               std::vector<std::string_view>& image_urls) const {
   if (!chat_template_) reject("this checkpoint has no chat template, so it takes a raw prompt and not messages");
-  const Json messages = normalize_messages(field(fields, "messages"), *chat_template_, image_urls);
+  const Json messages = normalize_messages(member(fields, "messages"), *chat_template_, image_urls);
   if (!image_urls.empty() && vision_ == nullptr) reject("this model takes no images");
 
-  Json variables = field(fields, "chat_template_kwargs");
+  Json variables = member(fields, "chat_template_kwargs");
   if (request.enable_thinking) variables["enable_thinking"] = *request.enable_thinking;
   if (history_only) variables["add_generation_prompt"] = false;
-  const Json& tools = field(fields, "tools");
+  const Json& tools = member(fields, "tools");
   MarkedText text = chat_template_->render(messages, tools.empty() ? Json() : tools, variables);
   if (!image_urls.empty()) text = replace_image_marks(text, tokenizer_.bytes(vision_->placeholder));
   if (request.trust_control_tokens) text.untrusted.clear();
@@ -102,14 +98,18 @@ void PromptBuilder::add_images(std::span<const std::string_view> urls, const Req
   const int budget =
       std::min(request.max_image_cells > 0 ? request.max_image_cells : vision_->max_cells, vision_->max_side_cells);
   std::vector<Token> tokens;
+  int64_t pixels = 0;
   for (const Token token : prompt.tokens) {
     if (token != vision_->placeholder) {
       tokens.push_back(token);
       continue;
     }
-    if (std::ssize(tokens) >= max_context_)
-      reject("with its images, the prompt is longer than the context of {} tokens", max_context_);
+    if (std::ssize(tokens) >= max_context_) {
+      reject("with its images, the prompt leaves no room for a reply in a context of {}", max_context_);
+    }
     const Image original = decode_image(decode_data_url(urls[prompt.images.size()]));
+    pixels += int64_t{original.width} * original.height;
+    if (pixels > kMaxRequestPixels) reject("the request's images have more than {} pixels in all", kMaxRequestPixels);
     const ImageSize size = fit_to_budget(original.width, original.height, budget, vision_->cell_pixels);
     prompt.images.push_back(resize_bicubic(original, size.width, size.height));
     const int cells = (size.width / vision_->cell_pixels) * (size.height / vision_->cell_pixels);

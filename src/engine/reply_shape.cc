@@ -2,14 +2,10 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "engine/option_value.h"
 
 namespace stretto {
 namespace {
-
-const Json& member(const Json& object, const char* key) {
-  static const Json null;
-  return object.contains(key) ? object.at(key) : null;
-}
 
 const Json* read_schema(const Json& format) {
   static const Json any_object = {{"type", "object"}};

@@ -15,11 +15,6 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kInputs = {"messages", "prompt", "prompt_token_ids"};
 
-std::string_view kind_name(DraftKind kind) {
-  constexpr std::array<std::string_view, 6> kNames = {"plain", "ngram", "self", "dflash", "eagle3", "mtp"};
-  return kNames[static_cast<size_t>(kind)];
-}
-
 void reject_unknown_fields(const Json& fields) {
   std::vector<std::string> names(kInputs.begin(), kInputs.end());
   for (const OptionGroup& group : option_groups()) {
@@ -84,6 +79,15 @@ void resolve_method(const RequestRules& rules, Request& request) {
   if (kind == DraftKind::kSelf && settings.masked.block_length > kMaxDraftBlock) {
     reject("block_length is {}; speculation takes at most {}", settings.masked.block_length, kMaxDraftBlock);
   }
+}
+
+// Returns the options that changed something, but that the method has no use for.
+std::vector<const Option*> read_options(const Json& fields, const RequestRules& rules, Request& request) {
+  reject_unknown_fields(fields);
+  std::vector<const Option*> changed = apply_options(fields, rules.target.vocab_size, request);
+  resolve_method(rules, request);
+  std::erase_if(changed, [&](const Option* option) { return option->scope.holds(request); });
+  return changed;
 }
 
 // Below 2^53, so that a JavaScript client can send it back.
@@ -157,16 +161,12 @@ RequestRules read_request_rules(const Target& target, const DraftModel* drafter,
 
 Request read_request(const Json& fields, const RequestRules& rules) {
   if (!fields.is_object()) reject("a request must be a JSON object");
-  reject_unknown_fields(fields);
   Request request = rules.defaults;
-  const std::vector<const Option*> changed = apply_options(fields, rules.target.vocab_size, request);
-  resolve_method(rules, request);
-
-  Settings& settings = request.settings;
-  for (const Option* option : changed) {
-    if (!option->scope.holds(request)) reject("{} applies only to {}", option->name, option->scope.needs);
+  if (const std::vector<const Option*> unused = read_options(fields, rules, request); !unused.empty()) {
+    reject("{} applies only to {}", unused.front()->name, unused.front()->scope.needs);
   }
 
+  Settings& settings = request.settings;
   settings.max_tokens = request.max_tokens.value_or(std::numeric_limits<int>::max());
   if (settings.max_tokens == 0) settings.max_tokens = rules.checkpoint_max_tokens;
   if (settings.max_tokens == 0) reject("max_tokens is 0; expected at least 1");
@@ -178,8 +178,20 @@ Request read_request(const Json& fields, const RequestRules& rules) {
   return request;
 }
 
+std::vector<std::string_view> inapplicable_options(const Json& fields, const RequestRules& rules) {
+  Request request = rules.defaults;
+  std::vector<std::string_view> names;
+  for (const Option* option : read_options(fields, rules, request)) names.push_back(option->name);
+  return names;
+}
+
+std::string kind_name(DraftKind kind) {
+  constexpr std::array kNames = {"plain", "ngram", "self", "dflash", "eagle3", "mtp"};
+  return kNames[static_cast<size_t>(kind)];
+}
+
 std::string method_name(const Settings& settings) {
-  if (settings.method == Method::kAutoregressive) return std::string(kind_name(settings.speculation.kind));
+  if (settings.method == Method::kAutoregressive) return kind_name(settings.speculation.kind);
   return settings.method == Method::kTurboDiffusion ? "turbo" : "diffusion";
 }
 

@@ -64,7 +64,10 @@ RequestRules read_request_rules(const Target& target, const DraftModel* drafter,
 // Honours or rejects every field but the inputs. `settings.max_tokens` is not yet cut to the context.
 Request read_request(const Json& fields, const RequestRules& rules);
 
-// "plain", "ngram", "self", "dflash", "eagle3", "mtp", "diffusion" or "turbo".
-std::string method_name(const Settings& settings);
+// The fields that `read_request` would reject because the request's method has no use for them.
+std::vector<std::string_view> inapplicable_options(const Json& fields, const RequestRules& rules);
+
+std::string kind_name(DraftKind kind);              // "plain", "ngram", "self", "dflash", "eagle3" or "mtp".
+std::string method_name(const Settings& settings);  // One of those, "diffusion" or "turbo".
 
 }  // namespace stretto

@@ -6,6 +6,18 @@
 #include "decode/drafter.h"
 
 namespace stretto {
+namespace {
+
+// Bounds a pass's activations and scores, however many requests may run at once.
+constexpr int kMaxBlockRows = 8192;
+
+// The rows that a request may need in every pass. A chain of drafts has too few to matter.
+int block_rows(const Settings& settings, const TargetTraits& target) {
+  if (settings.method == Method::kAutoregressive) return settings.speculation.tree_size.value_or(0);
+  return settings.method == Method::kMaskedDiffusion ? settings.masked.block_length : target.canvas_length;
+}
+
+}  // namespace
 
 Scheduler::Scheduler(LoadedModel& model, const SchedulerOptions& options)
     : options_(options),
@@ -64,16 +76,20 @@ void Scheduler::admit() {
                ? entry.job->sequence.size() - entry.decoder->caches.target.length()
                : 0;
   };
+  const auto width = [this](const Job& job) { return block_rows(job.sequence.settings(), context_.target.traits()); };
   int rows = 0;
+  int widths = 0;
   size_t bytes = 0;
   for (const Running& entry : running_) {
     rows += unread(entry);
+    widths += width(*entry.job);
     bytes += expected_bytes(*entry.job);
   }
   if (running_.empty()) short_of_memory_ = false;
   while (!waiting_.empty() && !short_of_memory_ && std::ssize(running_) < options_.parallel && rows < prefill_rows_) {
     bytes += expected_bytes(*waiting_.front());
-    if (bytes > pool_.limit_bytes() && !running_.empty()) break;
+    widths += width(*waiting_.front());
+    if ((bytes > pool_.limit_bytes() || widths > kMaxBlockRows) && !running_.empty()) break;
     Running& entry = running_.emplace_back(Running{std::move(waiting_.front())});
     waiting_.pop_front();
     try {
@@ -210,7 +226,7 @@ bool Scheduler::make_room() {
 void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase) {
   Job& job = *entry.job;
   try {
-    if (std::ranges::any_of(scores, [](const Score& score) { return score.token == kNoToken; })) {
+    if (phase == Phase::kTarget && std::ranges::count(scores, kNoToken, &Score::token) > 0) {
       fail("the model gave no usable token: its logits are not numbers");
     }
     if (phase == Phase::kTarget) {
@@ -255,8 +271,8 @@ void Scheduler::store_checkpoints(Running& entry) {
 
 // The prefix cache may fill half of the pool, so that memory stays near what requests need.
 void Scheduler::store(const Running& entry, int limit) {
-  while (pool_.used_bytes() > pool_.limit_bytes() / 2 && prefix_cache_.evict()) {
-  }
+  const size_t half = pool_.limit_bytes() / 2;
+  while (pool_.used_bytes() > half && prefix_cache_.bytes() > half) prefix_cache_.evict();
   prefix_cache_.store(entry.job->sequence.key(), entry.decoder->caches, limit);
 }
 

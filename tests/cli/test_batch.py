@@ -26,10 +26,22 @@ def test_results_keep_their_order_at_any_parallelism(command, run):
 
 
 def test_flags_are_defaults_for_every_line(command, run):
-    lines = as_lines(request("a"), request("b", max_tokens=5)).encode()
+    lines = as_lines(request("a"), request("b", max_tokens=5), request("c", max_tokens=None)).encode()
     done = run(command("batch", "--max-tokens", 2, "--gen-kwargs", '{"seed": 7}', "-"), lines)
-    assert [(len(result["token_ids"]), result["seed"]) for result in parse(done.stdout)] == [(2, 7), (5, 7)]
+    assert [(len(result["token_ids"]), result["seed"]) for result in parse(done.stdout)] == [(2, 7), (5, 7), (2, 7)]
     assert done.stderr == ""
+
+
+def test_a_default_is_passed_over_where_it_does_not_apply(command, run):
+    requests = [request("a"), request("b", generation_mode="diffusion"), {"prompt": "One", "generation_mode": "ar"}]
+    flags = ["--draft-kind", "ngram", "--draft-block-size", 8, "--no-enable-thinking", "--max-tokens", 2, "-"]
+    done = run(command("batch", *flags, model="nemotron"), as_lines(*requests).encode())
+    assert [result["stats"]["method"] for result in parse(done.stdout)] == ["ngram", "diffusion", "plain"]
+
+
+@pytest.mark.parametrize("words", [["batch", "-"], ["chat"], ["serve", "--port", 0]])
+def test_a_wrong_default_is_refused_at_the_start(command, run, words):
+    assert "temperature is -1" in run(command(*words, "--temperature=-1"), status=2).stderr
 
 
 def test_bad_lines_are_reported_and_the_others_run(command, run):

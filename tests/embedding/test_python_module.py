@@ -51,6 +51,19 @@ def test_a_batch_keeps_its_order(model):
     assert results[1].text == COUNTED
 
 
+def test_a_batch_fits_a_short_queue_and_names_a_wrong_request(stretto, models):
+    with stretto.load(models / "qwen3", threads=1, parallel=1, max_queue=2) as small:
+        assert len(small.batch(["Hi"] * 40, max_tokens=20)) == 40
+        with pytest.raises(stretto.InvalidArgumentError, match="request 1: top_p is 7"):
+            small.batch(["Hi", {"prompt": "One", "top_p": 7}])
+        with pytest.raises(stretto.InvalidArgumentError, match="a list of requests"):
+            small.batch("Hi")
+        streams = []
+        with pytest.raises(stretto.BusyError):
+            for _ in range(10):
+                streams.append(small.stream("Hi", ignore_eos=True))
+
+
 def test_errors_name_their_cause(stretto, model, tmp_path):
     with pytest.raises(ValueError, match="did you mean temperature"):
         model.generate(COUNT, temprature=1)

@@ -53,6 +53,21 @@ def test_control_token_text_in_a_message_stays_text(cpu_batch):
     assert trusted["prompt_token_ids"].count(end_of_turn) == 2
 
 
+def test_nemotron_may_denoise_past_its_stop_token(cpu_batch):
+    request = {"messages": [{"role": "user", "content": "Count from 3 to 6."}], "generation_mode": "diffusion"}
+    late = request | {"eos_early_stop": False, "max_tokens": 70}
+    stopped, long, shaped = cpu_batch("nemotron", [request, late, late | {"response_format": {"type": "json_object"}}], errors=True)
+    assert len(stopped["token_ids"]) < len(long["token_ids"]) == 70
+    assert long["token_ids"][: len(stopped["token_ids"])] == stopped["token_ids"]
+    assert "eos_early_stop" in shaped["error"]
+
+
+def test_more_blocks_than_a_pass_can_score(batch):
+    request = {"prompt": "One", "generation_mode": "diffusion", "block_length": 1024, "steps": 1, "max_tokens": 1024}
+    results = batch("nemotron", [request] * (70 if batch.on_gpu else 9), "--parallel", 70, "--cache-memory", "1GB")
+    assert len({tuple(result["token_ids"]) for result in results}) == 1
+
+
 def test_a_reply_stops_at_the_end_of_the_context(cpu_batch):
     for model, draft in (("nemotron", None), ("qwen3", "qwen3-dflash"), ("diffusion-gemma", None)):
         (result,) = cpu_batch(model, [{"messages": STORY, "ignore_eos": True}], "--max-context", 50, draft=draft)

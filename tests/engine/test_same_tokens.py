@@ -1,6 +1,11 @@
 """Same request, same seed, same tokens: nothing else may change a token or a bit of a log-probability."""
 
+import base64
+import io
+import random
+
 import pytest
+from PIL import Image
 
 STORY = "Tell a long story about Chen the owl in Quito."
 # The second is longer than the Gemma checkpoints' window of 32 many times over, and the third is unlike the training
@@ -93,6 +98,27 @@ def test_diffusion_requests_share_passes_and_keep_their_results(batch, model):
     assert outputs(batch(model, watched, "--parallel", 7, "--threads", 3)) == outputs(alone)
 
 
+def picture(seed):
+    file = io.BytesIO()
+    Image.frombytes("RGB", (3, 3), random.Random(seed).randbytes(27)).resize((96, 96)).save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def test_images_keep_their_results_in_the_prefix_cache_and_in_chunks(batch):
+    """The prompts have the same tokens, and differ in the pixels of one image."""
+    text = {"type": "text", "text": STORY * 3}
+    pairs = [(0, 1), (0, 2), (3, 1), (0, 1)]
+    requests = [chat([[text, picture(a), text, picture(b), text]], max_tokens=12) for a, b in pairs]
+    alone = outputs(batch("diffusion-gemma", requests, "--no-prefix-cache"))
+    assert len({str(output) for output in alone}) == 3
+    for parallel in (1, 4):
+        chunked = [request | {"prefill_step_size": 5 + 7 * i} for i, request in enumerate(requests)]
+        results = batch("diffusion-gemma", chunked, "--parallel", parallel)
+        assert outputs(results) == alone
+        assert parallel > 1 or results[-1]["stats"]["cached_tokens"] > 0
+
+
 @pytest.mark.parametrize(("model", "draft", "kinds"), PAIRS[:6], ids=PAIR_IDS[:6])
 def test_a_reply_ends_at_any_index_of_a_block(batch, model, draft, kinds):
     request = chat([STORY], max_tokens=20, draft_kind="none")
@@ -103,10 +129,11 @@ def test_a_reply_ends_at_any_index_of_a_block(batch, model, draft, kinds):
     endings = limits + [request | {"stop_token_ids": [token]} for token in tokens]
     endings += [request | {"stop": text[-5:]} for text in texts]
 
-    drafting = {"draft_kind": kinds[0], "draft_policy": "fixed", "draft_block_size": 8}
-    results = batch(model, endings + [ending | drafting for ending in endings], "--parallel", 4, draft=draft)
+    ways = [{"draft_kind": kind, "draft_policy": "fixed", "draft_block_size": 8} for kind in kinds]
+    ways += [ways[0] | {"draft_tree_size": 16}] if kinds[0] == "dflash" else []
+    results = batch(model, endings + [ending | way for way in ways for ending in endings], "--parallel", 4, draft=draft)
     plain, drafted = results[:60], results[60:]
-    assert outputs(drafted) == outputs(plain)
+    assert outputs(drafted) == outputs(plain) * len(ways)
     assert max(result["stats"]["tokens_per_pass"] for result in drafted) > 1
     for i in range(20):
         assert (plain[i]["token_ids"], plain[i]["finish_reason"]) == (tokens[: i + 1], "length")

@@ -110,3 +110,14 @@ def test_a_preemption_changes_nothing(run, method, build_dir, models):
         replies = list(pool.map(lambda request: server.post(CHAT, **options | request), requests))
         assert server.metrics()["preemptions_total"] > 0
     assert [reply["choices"][0]["message"]["content"] or "" for reply in replies] == expected
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "judge"}}])
+def test_a_tool_call_can_be_forced(run, choice):
+    tools = [{"type": "function", "function": {"name": "judge", "parameters": VERDICT}}]
+    request = {"messages": [{"role": "user", "content": PROMPT}], "tools": tools, "tool_choice": choice}
+    (result,) = run([request | {"enable_thinking": False, "max_tokens": 400, "seed": 1}])
+    assert result["tool_calls"]
+    for call in result["tool_calls"]:
+        assert call["function"]["name"] == "judge"
+        validate(call["function"]["arguments"], VERDICT)

@@ -214,3 +214,11 @@ def test_a_stray_or_bad_tensor_is_named(copy, models, refusal, target, drafter, 
     checkpoint = copy(drafter)
     checkpoint.tensors[tensor] = values
     assert cause in refusal("generate", "-m", models / target, "--draft-model", checkpoint.write(), "-p", "Hi")
+
+
+@pytest.mark.parametrize("name", ["qwen3-dflash", "qwen3-eagle3"])
+def test_a_drafter_that_gives_no_numbers_costs_only_its_drafts(copy, decode, models, name):
+    drafter = copy(name)
+    drafter.tensors["norm.weight"] = np.full_like(drafter.tensors["norm.weight"], np.nan)
+    drafted = decode(models / "qwen3", drafter.write(), draft_policy="fixed")
+    assert [result["token_ids"] for result in drafted] == [result["token_ids"] for result in decode(models / "qwen3")]

@@ -168,6 +168,17 @@ def test_client_that_sends_slowly_is_dropped(serve, models, start):
         assert wait_for(answer).startswith(b"HTTP/1.1 400")
 
 
+def test_nothing_is_read_after_an_unreadable_request(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as client:
+        client.sendall(b"NONSENSE\r\n")
+        answer = client.recv(65536)
+        with contextlib.suppress(ConnectionError):
+            client.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            while more := client.recv(65536):
+                answer += more
+    assert answer.startswith(b"HTTP/1.1 400") and answer.count(b"HTTP/1.1 ") == 1
+
+
 def test_idle_connections_hold_nobody_up(server):
     with contextlib.ExitStack() as idle:
         for _ in range(300):

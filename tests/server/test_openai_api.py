@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 import subprocess
 
 import openai
@@ -321,6 +322,19 @@ def test_models_and_tokens(server):
     assert server.post("/tokenize", prompt="owl " * 5000)["count"] > 4096
     for wrong in ([-1], [1.5], [2**40], [2**63], "1", None):
         assert server.fetch("/detokenize", {"tokens": wrong}).json["error"]["param"] == "tokens"
+
+
+def test_template_variables_of_client_and_operator_are_merged(serve, models, tmp_path):
+    folder = shutil.copytree(models / "qwen3", tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ a }} {{ b }} {{ enable_thinking }}")
+    with serve(folder, "--enable-thinking", "--chat-template-kwargs", '{"a": 1, "b": 2}') as server:
+
+        def rendered(**fields):
+            tokens = server.post("/tokenize", messages=user("Hi"), **fields)["tokens"]
+            return server.post("/detokenize", tokens=tokens)["prompt"]
+
+        assert rendered() == rendered(reasoning_effort="low") == "1 2 True"
+        assert rendered(chat_template_kwargs={"b": 3, "enable_thinking": False}) == "1 3 False"
 
 
 def test_flags_set_defaults(serve, models):

@@ -12,7 +12,9 @@ const DRAFT_CONTROLS = [
 ];
 const STEPS_CONTROL = { name: "max_denoising_steps", label: "Max steps", min: 1 };
 
-const drafter = (kind, label, help) => ({ label, help, options: { draft_kind: kind }, controls: DRAFT_CONTROLS });
+// Each method is spelt out in full, since the server and the checkpoint may have other defaults.
+const drafting = (kind) => ({ generation_mode: "ar", draft_kind: kind });
+const drafter = (kind, label, help) => ({ label, help, options: drafting(kind), controls: DRAFT_CONTROLS });
 
 // The first of these that the model has is chosen at the start.
 const METHODS = {
@@ -23,7 +25,7 @@ const METHODS = {
   diffusion: {
     label: "Diffusion",
     help: "A canvas of tokens is denoised until it settles.",
-    options: {},
+    options: { diffusion_turbo: false },
     controls: [
       STEPS_CONTROL,
       { name: "diffusion_sampler", label: "Sampler", choices: ["entropy-bound", "confidence-threshold"] },
@@ -37,7 +39,7 @@ const METHODS = {
     controls: [STEPS_CONTROL, { name: "turbo_topk", label: "Top-k", min: 1 }],
   },
   ngram: drafter("ngram", "N-gram", "Drafts are looked up in the text so far, and one pass checks them."),
-  plain: { label: "Plain", help: "One token per pass.", options: { draft_kind: "none" }, controls: [] },
+  plain: { label: "Plain", help: "One token per pass.", options: drafting("none"), controls: [] },
 };
 
 // For a model that can also decode plainly.
