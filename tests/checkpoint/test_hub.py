@@ -180,7 +180,9 @@ def test_waits_for_a_used_up_quota(hub, user):
 
 def test_a_file_system_without_locks(user, tmp_path):
     source = "#include <errno.h>\nint flock(int file, int how) { errno = ENOSYS; return -1; }"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "no_locks.so"], input=source.encode(), check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "no_locks.so"], input=source.encode(), check=True
+    )
     assert contents(user.fetch(LD_PRELOAD=str(tmp_path / "no_locks.so"))) == NEEDED
 
 

@@ -61,7 +61,9 @@ def test_deep_and_repetitive_requests(batch):
         deep = {"type": "array", "items": deep}
     use = {"$ref": "#/$defs/long", "type": "array"}
     repetitive = {"$defs": {"long": {"const": ["x" * 1000] * 100}}, "anyOf": [use] * 5000}
-    nested, schema, repeated, good = errors(batch(['{"id":' + "[" * 10**6, with_schema(deep), with_schema(repetitive), HELLO]))
+    nested, schema, repeated, good = errors(
+        batch(['{"id":' + "[" * 10**6, with_schema(deep), with_schema(repetitive), HELLO])
+    )
     assert "nested deeper than 128" in nested
     assert "64" in schema
     assert "50000" in repeated

@@ -56,7 +56,9 @@ def test_control_token_text_in_a_message_stays_text(cpu_batch):
 def test_nemotron_may_denoise_past_its_stop_token(cpu_batch):
     request = {"messages": [{"role": "user", "content": "Count from 3 to 6."}], "generation_mode": "diffusion"}
     late = request | {"eos_early_stop": False, "max_tokens": 70}
-    stopped, long, shaped = cpu_batch("nemotron", [request, late, late | {"response_format": {"type": "json_object"}}], errors=True)
+    stopped, long, shaped = cpu_batch(
+        "nemotron", [request, late, late | {"response_format": {"type": "json_object"}}], errors=True
+    )
     assert len(stopped["token_ids"]) < len(long["token_ids"]) == 70
     assert long["token_ids"][: len(stopped["token_ids"])] == stopped["token_ids"]
     assert "eos_early_stop" in shaped["error"]
