@@ -9,7 +9,7 @@ namespace {
 using std::chrono::milliseconds;
 
 // How soon a client's leaving is noticed while its request yields nothing.
-constexpr milliseconds kLoneWait{100};
+constexpr milliseconds kLoneWait{250};
 
 // A thread can wait on one choice only, so this is how late an event of another may be seen.
 constexpr milliseconds kSharedWait{5};
@@ -56,7 +56,14 @@ void Completion::read_events(const Reader& reader) {
   const auto runs = [](const Choice& choice) { return choice.result == nullptr; };
   const auto is_ready = [&runs](Choice& choice) { return runs(choice) && choice.generation.ready(milliseconds(0)); };
   if (std::ranges::none_of(choices_, is_ready)) {
-    std::ranges::find_if(choices_, runs)->generation.ready(unfinished_ == 1 ? kLoneWait : kSharedWait);
+    Choice& choice = *std::ranges::find_if(choices_, runs);
+    const milliseconds wait = unfinished_ == 1 ? kLoneWait : kSharedWait;
+    // Waking takes a core from the engine's threads, and a whole reply needs the time of its first token only.
+    if (shape_.stream || choice.tokens == 0) {
+      choice.generation.ready(wait);
+    } else {
+      choice.generation.ended(wait);
+    }
   }
   for (Choice& choice : choices_) {
     if (!is_ready(choice)) continue;

@@ -85,6 +85,9 @@ class Generation {
   // Waits up to `timeout`, and tells whether `next` would now return at once.
   bool ready(std::chrono::milliseconds timeout);
 
+  // Waits up to `timeout` for the end, undisturbed by events, and tells whether it has come.
+  bool ended(std::chrono::milliseconds timeout);
+
   // Waits for the end. Throws if the request failed while running.
   const Result& result();
 

@@ -40,9 +40,9 @@ Caches fork(const Caches& caches, int length, const CacheLayout* drafter) {
 
 int shareable_length(std::span<const ImageKey> images, int limit) {
   int length = std::max(0, limit) / kPageSlots * kPageSlots;
-  for (auto image = images.rbegin(); image != images.rend(); ++image) {
-    if (image->begin < length && length < image->end) length = image->begin / kPageSlots * kPageSlots;
-  }
+  std::for_each(images.rbegin(), images.rend(), [&](const ImageKey& image) {
+    if (image.begin < length && length < image.end) length = image.begin / kPageSlots * kPageSlots;
+  });
   return length;
 }
 

@@ -104,6 +104,11 @@ bool Generation::State::ready(std::chrono::milliseconds timeout) {
   return changed_.wait_for(lock, timeout, [this] { return ended_ || !events_.empty(); });
 }
 
+bool Generation::State::ended(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  return ended_signal_.wait_for(lock, timeout, [this] { return ended_; });
+}
+
 const Result& Generation::State::result() {
   std::unique_lock lock(mutex_);
   ended_signal_.wait(lock, [this] { return ended_; });
@@ -124,6 +129,7 @@ Generation& Generation::operator=(Generation&& other) noexcept {
 
 std::optional<Event> Generation::next() { return state_->next(); }
 bool Generation::ready(std::chrono::milliseconds timeout) { return state_->ready(timeout); }
+bool Generation::ended(std::chrono::milliseconds timeout) { return state_->ended(timeout); }
 const Result& Generation::result() { return state_->result(); }
 
 void Generation::cancel() {

@@ -33,6 +33,7 @@ class Generation::State final : public Job {
   // For the reader's.
   std::optional<Event> next();
   bool ready(std::chrono::milliseconds timeout);
+  bool ended(std::chrono::milliseconds timeout);
   const Result& result();
 
  private:
