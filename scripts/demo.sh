@@ -5,7 +5,7 @@ stretto=$1
 model=HuggingFaceTB/SmolLM2-135M-Instruct
 prompt='Correct the spelling in this text. Reply with the corrected text only.
 
-The libary will be closed on Monday while the heating is repaired. '\
+The library will be closed on Monday while the heating is repared. '\
 'Books that are due on Monday may be returned the next day without a fine. '\
 'The reading room, the map collection and the cafe on the ground floor will open again at nine in the morning, '\
 'and all evening classes will take place at the usual times.'
