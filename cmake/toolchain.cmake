@@ -18,6 +18,11 @@ if(STRETTO_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>" "$<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>")
 endif()
 
+# On Arm, conda-forge's Highway calls a libgcc newer than GCC 12's, which it finds beside itself at run time.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_link_options(LINKER:--allow-shlib-undefined)
+endif()
+
 find_program(STRETTO_NVCC nvcc PATHS /usr/local/cuda/bin)
 if(STRETTO_NVCC)
   option(STRETTO_CUDA "Build the CUDA back end" ON)

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Cross-builds the program for aarch64 and runs the conformance cases on NEON under QEMU. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+for tool in aarch64-linux-gnu-g++ qemu-aarch64 micromamba; do
+  command -v $tool >/dev/null || { echo "arm.sh needs g++-aarch64-linux-gnu, qemu-user and micromamba" >&2; exit 1; }
+done
+build=${STRETTO_BUILD:-$PWD/build}
+host=${CMAKE_PREFIX_PATH:-$build/deps}
+arm=$build/arm
+mkdir -p "$arm/emulated"
+
+# CLI11 and cpp-httplib are only headers, so the host's serve. Highway 1.3 is enough for NEON.
+sed -E '/- (cli11|cpp-httplib|gtest|zstd)/d; s/libhwy=.*/libhwy>=1.3/' environment.yml >"$arm/environment.yml"
+CONDA_SUBDIR=linux-aarch64 python3 scripts/create_prefix.py "$arm/environment.yml" "$arm/deps"
+CMAKE_PREFIX_PATH= cmake -S . -B "$arm" --toolchain cmake/aarch64.cmake -DCMAKE_PREFIX_PATH="$arm/deps" \
+  -DCLI11_DIR="$host/share/cmake/CLI11" -DSTRETTO_HTTPLIB_INCLUDE="$host/include" -DSTRETTO_TESTS=OFF >/dev/null
+cmake --build "$arm" --parallel "${JOBS:-$(getconf _NPROCESSORS_ONLN)}" --target stretto
+
+printf '#!/usr/bin/env bash\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu %q "$@"\n' "$arm/stretto" >"$arm/emulated/stretto"
+chmod +x "$arm/emulated/stretto"
+# One processor for each set of kernels: plain NEON, and NEON with dot products and BF16.
+for processor in ${ARM_PROCESSORS:-cortex-a72 max}; do
+  echo "arm.sh: $processor"
+  QEMU_CPU=$processor STRETTO_BUILD=$arm/emulated python3 -m pytest -q tests/engine/test_conformance.py -k "not cuda" "$@"
+done
