@@ -99,7 +99,6 @@ void File::clear() { check(ftruncate(descriptor_, 0) == 0, "write"); }
 void File::sync() { check(fsync(descriptor_) == 0, "write"); }
 
 File::Lock File::try_lock() {
-  fchmod(descriptor_, 0664);  // For a cache that a group shares. Only the owner can, and need, do it.
   if (flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return Lock::kHeld;
   if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) return Lock::kUnsupported;
   check(errno == EWOULDBLOCK || errno == EINTR, "lock");

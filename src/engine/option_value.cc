@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "text/utf8.h"
@@ -66,8 +67,8 @@ std::string OptionValue::string() const {
 }
 
 std::string OptionValue::folded() const {
-  std::string text = value_.is_string() ? value_.get<std::string>() : "";
-  for (char& c : text) c = c == '-' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  std::string text = value_.is_string() ? lower_case(value_.get_ref<const std::string&>()) : "";
+  std::ranges::replace(text, '-', '_');
   return text;
 }
 

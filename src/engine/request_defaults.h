@@ -13,7 +13,7 @@ class RequestDefaults {
   // Throws unless `options` would make a valid request. `rules` must outlive this.
   RequestDefaults(std::string_view options, const RequestRules& rules);
 
-  // A default never makes a request fail: it is passed over where the request's input or method has no use for it.
+  // A default is passed over where the request's input or method has no use for it.
   void fill(Json& fields) const;
 
  private:

@@ -1,5 +1,6 @@
 #include "checkpoint/hub/cache.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <thread>
@@ -110,6 +111,7 @@ void HubCache::add(const std::string& commit, const std::string& path, const Hub
   make_folders(locks_);
   make_folders(blob.parent_path());
   File lock(locks_ / (file.etag() + ".lock"), File::Mode::kWrite);
+  fchmod(lock.descriptor(), 0664);  // For a cache that a group shares. Only the owner can, and need, do it.
   File::Lock state = lock.try_lock();
   for (; state == File::Lock::kBusy; state = lock.try_lock()) {
     on_wait(size_of(incomplete).value_or(0));
