@@ -103,7 +103,9 @@ __device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring
   });
 }
 
+// One lane speaks for its warp, once every lane has read the stage.
 __device__ __forceinline__ void free_stage(uint32_t barrier) {
+  __syncwarp();
   if (threadIdx.x % kWarpSize == 0) arrive(barrier);
 }
 
@@ -139,7 +141,6 @@ __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ri
     const int lane = threadIdx.x % kWarpSize;
     for (int half = 0; half < 2; ++half)
       load_matrices(block.x[half], ring.x() + swizzled(lane % 8, 4 * half + lane / 8));
-    __syncwarp();
     free_stage(ring.free());
     ring.advance();
     return block;
@@ -172,10 +173,11 @@ requires(kRuns > 1) __device__ __forceinline__
   };
   Ring ahead = ring;
   const auto await_next = [&] {
+    if (blocks <= 1) return;
     ahead.advance();
-    if (blocks > 1) ahead.await_full();
+    ahead.await_full();
   };
-  // After the last block, whatever follows it in the ring is decoded for nothing: that is faster than a branch.
+  // The last block is decoded a second time, for nothing: that is faster than a branch.
   const auto multiply = [&](const Operands& operands, Operands& next) {
     const Codes<kPacking> codes(weights, ahead.weights());
     begin_wgmma();
@@ -199,6 +201,7 @@ requires(kRuns > 1) __device__ __forceinline__
 #pragma unroll 1
   while (multiply(even, odd) && multiply(odd, even)) {
   }
+  ring.advance();
 }
 
 template <Packing kPacking, int kRows>
