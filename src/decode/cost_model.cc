@@ -8,7 +8,7 @@
 namespace stretto {
 namespace {
 
-// The first runs of a size pay for allocations and graph capture, so a timing counts in full only from this many on.
+// A run may pay for allocations or graph capture, so it takes this many to show that a size costs more than guessed.
 constexpr int kTrustedSamples = 3;
 constexpr double kDoubt = 0.04;
 
@@ -26,27 +26,34 @@ int bucket_of(int size) { return size <= 32 ? size : round_up(size, 16); }
 
 // Noise only ever adds time.
 double CostCurve::Point::timed() const {
-  return *std::min_element(samples.begin(), samples.begin() + std::clamp<int>(count, 1, samples.size()));
+  if (count == 0) return guess;
+  return *std::min_element(samples.begin(), samples.begin() + std::min<int>(count, samples.size()));
 }
 
 double CostCurve::Point::hoped(int64_t now) const {
-  const int64_t doubts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
-  return timed() * (1 - std::min(kMaxDiscount, kDoubt * doubts));
+  const bool scant = count > 0 && count < kTrustedSamples;
+  const int64_t doubts = scant + (now - step) / kAgingSteps;
+  return (scant ? std::min(guess, timed()) : timed()) * (1 - std::min(kMaxDiscount, kDoubt * doubts));
 }
 
 void CostCurve::record(int size, double seconds, int64_t step) {
-  if (std::exchange(borrowed_, false)) {
-    const double shift = seconds - interpolate(size, [](const Point& point) { return point.timed(); });
-    for (auto& [bucket, point] : points_) point.samples[0] = std::max(point.samples[0] + shift, point.samples[0] / 4);
+  const double guess = empty() ? seconds : interpolate(size, [](const Point& point) { return point.timed(); });
+  const int bucket = bucket_of(size);
+  const bool largest = points_.lower_bound(bucket) == points_.end();  // Then the guess is worth less than any timing.
+  Point& point = points_.try_emplace(bucket, Point{.size = bucket, .guess = largest ? seconds : guess}).first->second;
+  // A first timing that was slow by chance has raised the borrowed sizes too far, and a later one takes that back.
+  if (std::exchange(borrowed_, false) || (seconds < guess && point.count > 0 && point.count < kTrustedSamples)) {
+    for (auto& [other_bucket, other] : points_) {
+      if (other.count == 0) other.guess = std::max(other.guess + seconds - guess, other.guess / 4);
+    }
   }
-  Point& point = points_[bucket_of(size)];
-  point.size = bucket_of(size);
   point.samples[point.count++ % point.samples.size()] = seconds;
   point.step = step;
 }
 
 void CostCurve::borrow(const CostCurve& other) {
-  for (const auto& [bucket, point] : other.points_) points_[bucket] = {point.size, {point.timed()}, 0, point.step};
+  for (const auto& [bucket, point] : other.points_)
+    points_[bucket] = {.size = bucket, .guess = point.timed(), .step = point.step};
   borrowed_ = !points_.empty();
 }
 

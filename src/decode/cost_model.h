@@ -32,8 +32,9 @@ class CostCurve {
  private:
   struct Point {
     int size = 0;
+    double guess = 0;  // From other sizes or another load, before this one was timed.
     std::array<double, 4> samples{};
-    int count = 0;  // 0 if samples[0] is borrowed.
+    int count = 0;
     int64_t step = 0;
 
     double timed() const;

@@ -152,6 +152,20 @@ TEST(CostModel, ShiftsWhatItKnowsToANewLoad) {
   EXPECT_DOUBLE_EQ(costs.pass_seconds(1).value(), kCpu.pass(1) + 2);
 }
 
+TEST(CostModel, OneSlowPassRulesNoSizeOut) {
+  CostModel costs;
+  costs.begin_step({.keys = 1000});
+  for (const int rows : {8, 8, 8, 16, 16, 16}) costs.record_pass(rows, kCpu.pass(rows));
+  costs.record_pass(12, 9);
+  EXPECT_LE(costs.pass_seconds(12).value(), kCpu.pass(12));
+  for (int i = 0; i < 2; ++i) costs.record_pass(12, kCpu.pass(12) + 0.5);
+  EXPECT_DOUBLE_EQ(costs.pass_seconds(12).value(), kCpu.pass(12) + 0.5);
+
+  costs.begin_step({.keys = 16000});
+  for (const double extra : {9, 2}) costs.record_pass(16, kCpu.pass(16) + extra);
+  EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), kCpu.pass(8) + 2);
+}
+
 TEST(AutoPolicy, ResumesWhenDraftsBecomeRight) {
   // Never resuming gives 1, and resuming at once 512 / (100 + 412 / 6.3) = 3.1.
   EXPECT_GT(simulate(kGpu, 1, {}, [](int tokens) { return tokens < 100 ? 0.0 : 0.9; }), 2.2);
