@@ -230,7 +230,8 @@ template <class Settings>
 void add_command(CLI::App& app, const std::string& name, const std::string& help, Command& chosen) {
   const auto settings = std::make_shared<Settings>();
   CLI::App& command = *app.add_subcommand(name, help);
-  add_flags(command, *settings);
+  // CLI11 compares each new flag with all the others, which for every command together would delay the start by 20 ms.
+  command.preparse_callback([settings, &command](size_t /*words_left*/) { add_flags(command, *settings); });
   command.callback([settings, &chosen] { chosen = *settings; });
 }
 
