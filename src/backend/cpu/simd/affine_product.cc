@@ -101,11 +101,13 @@ struct AffineTile : TileDefaults {
 
   template <int Height>
   static HWY_NOINLINE void run(const TileWork<Int8Run>& work, const GroupShape& group) {
-    constexpr int kVectors = tile_vectors(Height + Dot::kSpareRows);
+    // One row uses each vector of codes once, so it needs no registers to keep them in.
+    constexpr int kVectors = tile_vectors(Height == 1 ? 1 : Height + Dot::kSpareRows);
     constexpr int kWidth = kVectors * kLanes;
     const GroupShape shape = group;
     const int blocks = work.blocks;
-    Prefetcher<4 * kWidth> prefetcher(work, blocks * shape.runs * shape.run_words * (kStripOutputs / kWidth));
+    const int block_steps = shape.runs * shape.run_words + 1;  // One is for the scales.
+    Prefetcher<4 * kWidth> prefetcher(work, blocks * block_steps * (kStripOutputs / kWidth));
     if (!work.resumed) std::memset(work.sums, 0, sizeof(float) * Height * kStripOutputs);
 
     for (int output = 0; output < kStripOutputs; output += kWidth) {
@@ -114,6 +116,7 @@ struct AffineTile : TileDefaults {
       const std::byte* block = work.weights;
       for (int b = 0; b < blocks; ++b, block += shape.block_bytes) {
         const std::byte* words = block + 4 * output;
+        prefetcher.step();
         for (int run = 0; run < shape.runs; ++run, x += Height) {
           Sums dots[Height][kVectors];
           STRETTO_UNROLL

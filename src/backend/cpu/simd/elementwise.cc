@@ -119,7 +119,7 @@ int find_at_least(const float* x, int first, int size, float threshold) {
 
 float stream_through(const std::byte* data, size_t bytes, int streams) {
   constexpr int kStepBytes = 256;
-  constexpr int kAheadBytes = 4096;
+  constexpr int kAheadBytes = kFetchesNear ? kNearBytes : 4096;
   const size_t length = bytes / streams;
   Words seen = hn::Zero(kU32);
   for (size_t offset = 0; offset < length; offset += kStepBytes) {

@@ -109,13 +109,14 @@ void walk_strip(const Strip& strip, const StripInput& input, float* sums, const 
   const int blocks = strip.layout.blocks();
   const int block_bytes = strip.layout.block_bytes();
   const int chunk_blocks = std::min(Kernel::chunk_blocks(block_bytes), blocks);
+  const int lead = kFetchesNear && input.rows == 1 ? kNearBytes : chunk_blocks * block_bytes;
   for (int first = 0; first < blocks; first += chunk_blocks) {
     const std::byte* chunk = strip.data + static_cast<size_t>(first) * block_bytes;
     const int count = std::min(chunk_blocks, blocks - first);
     const TileWork<typename Kernel::Run> work{.weights = kernel.prepare_chunk(chunk, count),
                                               .blocks = count,
                                               .resumed = first > 0,
-                                              .ahead = chunk + chunk_blocks * block_bytes,
+                                              .ahead = chunk + lead,
                                               .ahead_bytes = count * block_bytes};
     walk_rows<Kernel>(work, input, first, blocks, sums, extra...);
   }

@@ -75,6 +75,11 @@ HWY_INLINE Words load_words(const std::byte* from) { return hn::LoadU(kU32, rein
 // Into the second-level cache.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// With AVX2 (measured on Zen 3), memory that is read once and in order comes 4 to 10% faster if it is asked for only
+// this far ahead.
+inline constexpr bool kFetchesNear = HWY_TARGET == HWY_AVX2;
+inline constexpr int kNearBytes = 1 << 10;
+
 // Below this, exp is 0, which keeps slow subnormal numbers out of later products.
 inline constexpr float kMinExponent = -70;
 
