@@ -5,6 +5,7 @@ Needs the packages of requirements/bench.txt.
 """
 
 import argparse
+import select
 import statistics
 import subprocess
 import sys
@@ -23,7 +24,7 @@ ROWS = (1, 2, 4, 8, 16, 32)
 TABLE_ROWS = (1, 8, 16)
 PREFILL = 512
 PROMPT = "The capital of France is"
-START_TURNS = 9
+START_TURNS = 25
 
 
 def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Results:
@@ -54,16 +55,21 @@ def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Resu
 
 
 def time_start(arguments: argparse.Namespace) -> Results:
-    """Stretto's time is that of its whole process. llama.cpp's runs from loading to the token, inside this one."""
+    """Stretto's time runs from starting its process to the token's arrival, and llama.cpp's from loading, in this one."""
     folder = llama_peer.smollm_folder(arguments.build)
     file = llama_peer.smollm_file(arguments, folder, "BF16")
     command = [arguments.build / "stretto", "generate", "--model", folder, "--raw", "--prompt", PROMPT]
     command += ["--max-tokens", 1, "--device", "cpu", "--threads", arguments.threads]
+    words = [str(word) for word in command]
     ours, theirs = [], []
     for _ in range(START_TURNS):
         started = time.perf_counter()
-        subprocess.run([str(word) for word in command], check=True, capture_output=True)
-        ours.append(time.perf_counter() - started)
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            select.select([process.stdout], [], [])
+            ours.append(time.perf_counter() - started)
+            process.communicate()
+        if process.returncode != 0:
+            raise subprocess.CalledProcessError(process.returncode, words)
         started = time.perf_counter()
         with llama_peer.Model(file, arguments.threads, 512) as peer:
             peer.decode(peer.tokenize(PROMPT), 0, 1)
