@@ -8,9 +8,10 @@
 namespace stretto {
 namespace {
 
-// A run may pay for allocations or graph capture, so it takes this many to show that a size costs more than guessed.
+// The first runs of a size pay for allocations and graph capture, so a timing counts in full only from this many on.
 constexpr int kTrustedSamples = 3;
 constexpr double kDoubt = 0.04;
+constexpr double kMaxFirstSlowdown = 2;  // A single timing within this factor of the guess does not overrule it.
 
 // A timing also shrinks with age, until its size is tried again: it may have been taken on a busy machine.
 constexpr int kAgingSteps = 1024;
@@ -27,34 +28,34 @@ int bucket_of(int size) { return size <= 32 ? size : round_up(size, 16); }
 // Noise only ever adds time.
 double CostCurve::Point::timed() const {
   if (count == 0) return guess;
-  return *std::min_element(samples.begin(), samples.begin() + std::min<int>(count, samples.size()));
+  if (count == 1 && samples[0] <= kMaxFirstSlowdown * guess) return std::min(guess, samples[0]);
+  return *std::min_element(samples.begin(), samples.begin() + std::min<int64_t>(count, samples.size()));
 }
 
 double CostCurve::Point::hoped(int64_t now) const {
-  const bool scant = count > 0 && count < kTrustedSamples;
-  const int64_t doubts = scant + (now - step) / kAgingSteps;
-  return (scant ? std::min(guess, timed()) : timed()) * (1 - std::min(kMaxDiscount, kDoubt * doubts));
+  const int64_t doubts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
+  return timed() * (1 - std::min(kMaxDiscount, kDoubt * doubts));
 }
 
 void CostCurve::record(int size, double seconds, int64_t step) {
-  const double guess = empty() ? seconds : interpolate(size, [](const Point& point) { return point.timed(); });
+  const double before = empty() ? seconds : interpolate(size, [](const Point& point) { return point.timed(); });
   const int bucket = bucket_of(size);
-  const bool largest = points_.lower_bound(bucket) == points_.end();  // Then the guess is worth less than any timing.
-  Point& point = points_.try_emplace(bucket, Point{.size = bucket, .guess = largest ? seconds : guess}).first->second;
-  // A first timing that was slow by chance has raised the borrowed sizes too far, and a later one takes that back.
-  if (std::exchange(borrowed_, false) || (seconds < guess && point.count > 0 && point.count < kTrustedSamples)) {
-    for (auto& [other_bucket, other] : points_) {
-      if (other.count == 0) other.guess = std::max(other.guess + seconds - guess, other.guess / 4);
-    }
-  }
+  Point& point = points_.try_emplace(bucket, Point{.size = bucket}).first->second;
+  if (point.count == 0) point.guess = before;
   point.samples[point.count++ % point.samples.size()] = seconds;
   point.step = step;
+  if (shifts_left_ == 0) return;
+  --shifts_left_;
+  for (auto& [other_bucket, other] : points_) {
+    if (other.count == 0) other.guess = std::max(other.guess + point.timed() - before, other.guess / 4);
+  }
 }
 
 void CostCurve::borrow(const CostCurve& other) {
-  for (const auto& [bucket, point] : other.points_)
+  for (const auto& [bucket, point] : other.points_) {
     points_[bucket] = {.size = bucket, .guess = point.timed(), .step = point.step};
-  borrowed_ = !points_.empty();
+  }
+  shifts_left_ = kTrustedSamples;
 }
 
 template <class Value>
@@ -72,6 +73,8 @@ double CostCurve::interpolate(int size, Value value) const {
     return &first == &last ? proportional : std::max(proportional, line(first, last, first));
   }
   auto above = points_.lower_bound(size);
+  // A larger size's hopeful guess must not hide a timing, since that size may never be chosen and put right.
+  if (above->first == size && above->second.count >= kTrustedSamples) return value(above->second);
   double seconds =
       above->first == size ? value(above->second) : line(std::prev(above)->second, above->second, above->second);
   for (; above != points_.end(); ++above) seconds = std::min(seconds, value(above->second));  // Less never costs more.

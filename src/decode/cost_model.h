@@ -20,7 +20,7 @@ class CostCurve {
  public:
   void record(int size, double seconds, int64_t step);
 
-  // Starts a curve for a new load from that of a neighbouring one. The first timing shifts all of it.
+  // Starts a curve for a new load from that of a neighbouring one. The first timings shift all of it.
   void borrow(const CostCurve& other);
 
   // Where a timing is missing, scant or old it guesses low, so that the size gets tried; but it does not guess far
@@ -32,9 +32,9 @@ class CostCurve {
  private:
   struct Point {
     int size = 0;
-    double guess = 0;  // From other sizes or another load, before this one was timed.
-    std::array<double, 4> samples{};
-    int count = 0;
+    double guess = 0;                  // From other sizes or another load, before this one was timed.
+    std::array<double, 32> samples{};  // The latest, and more than a busy moment of the machine can spoil.
+    int64_t count = 0;
     int64_t step = 0;
 
     double timed() const;
@@ -45,7 +45,7 @@ class CostCurve {
   double interpolate(int size, Value value) const;
 
   std::map<int, Point> points_;
-  bool borrowed_ = false;
+  int shifts_left_ = 0;
 };
 
 // Drafts that were right, of those that were tried with all before them right.

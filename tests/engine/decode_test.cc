@@ -152,18 +152,30 @@ TEST(CostModel, ShiftsWhatItKnowsToANewLoad) {
   EXPECT_DOUBLE_EQ(costs.pass_seconds(1).value(), kCpu.pass(1) + 2);
 }
 
-TEST(CostModel, OneSlowPassRulesNoSizeOut) {
+TEST(CostModel, SlowPassesByChanceRuleNoSizeOut) {
   CostModel costs;
   costs.begin_step({.keys = 1000});
   for (const int rows : {8, 8, 8, 16, 16, 16}) costs.record_pass(rows, kCpu.pass(rows));
-  costs.record_pass(12, 9);
+  costs.record_pass(12, 1.3 * kCpu.pass(12));
   EXPECT_LE(costs.pass_seconds(12).value(), kCpu.pass(12));
   for (int i = 0; i < 2; ++i) costs.record_pass(12, kCpu.pass(12) + 0.5);
   EXPECT_DOUBLE_EQ(costs.pass_seconds(12).value(), kCpu.pass(12) + 0.5);
 
+  for (int i = 0; i < 20; ++i) costs.record_pass(8, 9);
+  EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), kCpu.pass(8));
+
   costs.begin_step({.keys = 16000});
   for (const double extra : {9, 2}) costs.record_pass(16, kCpu.pass(16) + extra);
   EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), kCpu.pass(8) + 2);
+}
+
+TEST(CostModel, AGuessAtALargerSizeHidesNoTiming) {
+  CostModel costs;
+  costs.begin_step({.keys = 1000});
+  for (const int rows : {4, 4, 4, 16, 16, 16}) costs.record_pass(rows, 1);
+  costs.begin_step({.keys = 16000});
+  for (const int rows : {4, 4, 4, 8, 8, 8}) costs.record_pass(rows, rows / 4.0);
+  EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), 2);
 }
 
 TEST(AutoPolicy, ResumesWhenDraftsBecomeRight) {
