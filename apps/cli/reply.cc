@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "cli/interrupt.h"
 #include "cli/live_view.h"
+#include "statistic.h"
 
 namespace stretto::cli {
 namespace {
@@ -78,13 +79,6 @@ void follow(Generation& generation, const std::function<void(const Event*)>& on_
       return;
     }
   }
-}
-
-double statistic(const Result& result, const std::string& name) {
-  const auto found = result.stats.find(name);
-  if (found == result.stats.end()) return 0;
-  const auto* count = std::get_if<int64_t>(&found->second);
-  return count != nullptr ? static_cast<double>(*count) : std::get<double>(found->second);
 }
 
 void print_figures(const Result& result) {

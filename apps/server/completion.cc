@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <ctime>
 
+#include "statistic.h"
+
 namespace stretto::server {
 namespace {
 

@@ -5,6 +5,8 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include "statistic.h"
+
 namespace stretto::server {
 namespace {
 
@@ -20,13 +22,6 @@ prometheus::MetricFamily reading(const std::string& name, const char* help, Metr
 }
 
 }  // namespace
-
-double statistic(const Result& result, const std::string& name) {
-  const auto found = result.stats.find(name);
-  if (found == result.stats.end()) return 0;
-  if (const auto* count = std::get_if<int64_t>(&found->second)) return static_cast<double>(*count);
-  return std::get<double>(found->second);
-}
 
 struct Metrics::Series {
   Counters& counters(const std::string& name, const char* help) {

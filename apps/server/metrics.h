@@ -9,9 +9,6 @@
 
 namespace stretto::server {
 
-// A numeric statistic of a result; 0 if its method has none by that name.
-double statistic(const Result& result, const std::string& name);
-
 // What /metrics reports. Any thread may call any function.
 class Metrics {
  public:
