@@ -2,9 +2,11 @@
 
 import base64
 import io
+import json
 import random
 
 import pytest
+from editable import Checkpoint, read_tensors
 from PIL import Image
 
 STORY = "Tell a long story about Chen the owl in Quito."
@@ -117,6 +119,29 @@ def test_images_keep_their_results_in_the_prefix_cache_and_in_chunks(batch):
         results = batch("diffusion-gemma", chunked, "--parallel", parallel)
         assert outputs(results) == alone
         assert parallel > 1 or results[-1]["stats"]["cached_tokens"] > 0
+
+
+@pytest.mark.parametrize(("draft", "kind"), [("gemma4-dflash", "dflash"), ("gemma4-assistant", "mtp")])
+@pytest.mark.parametrize("attention", [None, "vision"])
+def test_drafts_change_no_bit_after_images(batch, models, tmp_path, draft, kind, attention):
+    """The small Gemma 4 borrows DiffusionGemma's vision tower, which has its width."""
+    donor = models / "diffusion-gemma"
+    config = json.loads((donor / "config.json").read_text())
+    keys = ("vision_config", "vision_soft_tokens_per_image", "boi_token_id", "eoi_token_id", "image_token_id")
+    seeing = Checkpoint(models / "gemma4", tmp_path / "seeing")
+    seeing.set({key: config[key] for key in keys} | {"text_config.use_bidirectional_attention": attention})
+    seeing.tensors |= {name: values for name, values in read_tensors(donor / "model.safetensors").items() if "vision" in name}
+    model = seeing.rename("model.encoder.", "model.").write()
+
+    text = {"type": "text", "text": STORY}
+    requests = [chat([[picture(seed), text, picture(2), text]], max_tokens=40, ignore_eos=True) for seed in (0, 1)]
+    plain = outputs(batch(model, [r | {"draft_kind": "none"} for r in requests], "--no-prefix-cache", draft=draft))
+    assert plain[0] != plain[1]
+    ways = list(draftings([kind]))
+    varied = [r | way | {"prefill_step_size": 5 + 29 * i} for r in requests for i, way in enumerate(ways)]
+    results = batch(model, varied, "--parallel", 4, draft=draft)
+    assert outputs(results) == [output for output in plain for _ in ways]
+    assert sum(result["stats"]["draft_n_accepted"] for result in results) > 0
 
 
 @pytest.mark.parametrize(("model", "draft", "kinds"), PAIRS[:6], ids=PAIR_IDS[:6])

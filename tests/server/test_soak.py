@@ -86,7 +86,7 @@ def test_short_soak(serve, models, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "seconds"), [(name, 180 if name == "nemotron" else 45) for name in FAMILIES])
+@pytest.mark.parametrize(("family", "seconds"), [(name, 180 if name == "nemotron" else 90) for name in FAMILIES])
 def test_long_soak(serve, models, family, seconds):
     ended = []
     resident_kb = []
