@@ -6,16 +6,24 @@ cd "$(dirname "$0")/../.."
 
 export STRETTO_BUILD=${STRETTO_BUILD:-$PWD/build} STRETTO_REQUIRE_CUDA=1
 PATH=$PATH:/usr/local/cuda/bin
-on_gpu=(--gtest_brief=1 '--gtest_filter=*cuda*:*Cuda*')
+on_gpu=(--gtest_brief=1 '--gtest_filter=*cuda*:*Cuda*-*/cpu*')
+
+# The tools spend their time on the host, so the tests are dealt out to several processes.
+sanitize() {
+  local tool=$1 shards
+  shards=$((($(nproc) + 1) * 2 / 3))
+  seq 0 $((shards - 1)) | xargs -P "$shards" -I{} env GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX={} \
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 \
+    "$STRETTO_BUILD/tests/backend_test" "${on_gpu[@]}"
+}
 
 run_step() {
   case $1 in
     backend | models | engine) "$STRETTO_BUILD/tests/$1_test" "${on_gpu[@]}" ;;
     requests) python3 -m pytest -q tests/engine ;;
     widths) STRETTO_DEVICE=cuda python3 -m pytest -q tests/reference/test_published_widths.py ;;
-    memcheck | racecheck)
-      compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 20 \
-        "$STRETTO_BUILD/tests/backend_test" "${on_gpu[@]}" ;;
+    memcheck) sanitize memcheck ;;
+    racecheck) STRETTO_CUDA_RACECHECK=1 sanitize racecheck ;;
     *) echo "gpu.sh: there is no step named $1" >&2; return 1 ;;
   esac
 }

@@ -297,7 +297,7 @@ TEST_P(AttentionTest, CountsEveryVisibleKeyOnce) {
 
 TEST_P(AttentionTest, ChunkingChangesNoBit) {
   for (const Layer& layer : kLayers) {
-    const int length = on_gpu() ? 2500 : 12000 / std::max(layer.shape.head_size, 20) + 130;
+    const int length = on_gpu() && !brief() ? 2500 : 12000 / std::max(layer.shape.head_size, 20) + 130;
     for (const int window : {length, length / 3}) {
       Sequence sequence = make_sequence(layer, causal_rows(length, window));
       const Floats whole = run({{&sequence, 0, length}});
@@ -350,7 +350,7 @@ TEST_P(AttentionTest, TreeNodesHaveTheBitsOfChains) {
       const int first = std::max(base - 1, 0);
       if (first > 0) store(sequence, first);
       const Floats tree = run({{&sequence, first, base + nodes - first}});
-      for (int row = base + nodes - 1; row >= base; row -= 1 + nodes / 24) {
+      for (int row = base + nodes - 1; row >= base; row -= brief() ? nodes : 1 + nodes / 24) {
         ASSERT_TRUE(same_bits(tree.slice(row - first, 1), run_as_chain(sequence, base, row)))
             << "head size " << layer.shape.head_size << ", base " << base << ", row " << row;
       }

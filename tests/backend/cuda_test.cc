@@ -65,12 +65,12 @@ TEST_P(CudaTest, AbandonedOpsNeverRun) {
 
 // The row counts reach every tile width, with the splits apart and together, and several items for a block of threads.
 TEST_P(CudaTest, EveryTilingOfASplitProductGivesTheSameBits) {
-  constexpr int kRows = 4500;
+  const int all_rows = brief() ? 140 : 4500;
   constexpr int kInputs = 2240;
   constexpr int kOutputs = 1000;
-  const Rows x = random_rows(kRows, kInputs, operand());
-  const Rows out = make_rows(kRows, kOutputs);
-  const Floats last_rows = read(x.slice(kRows - 3, 3));
+  const Rows x = random_rows(all_rows, kInputs, operand());
+  const Rows out = make_rows(all_rows, kOutputs);
+  const Floats last_rows = read(x.slice(all_rows - 3, 3));
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8, WeightFormat::kAffine4,
                                     WeightFormat::kAffine8, WeightFormat::kNvfp4}) {
     SCOPED_TRACE(static_cast<int>(format));
@@ -79,8 +79,9 @@ TEST_P(CudaTest, EveryTilingOfASplitProductGivesTheSameBits) {
     backend().matmul({.x = x, .weights = matrix.get(), .out = out});
     const Floats all = read(out);
     // Outputs are near 1, and each weight may be rounded by 2^-9.
-    EXPECT_TRUE(all_close(all.slice(kRows - 3, 3), product(last_rows, weights.values), 0.01));
+    EXPECT_TRUE(all_close(all.slice(all_rows - 3, 3), product(last_rows, weights.values), 0.01));
     for (const int rows : {1, 8, 9, 16, 17, 33, 65, 72, 100, 130, 192, 256, 500, 1100, 2048}) {
+      if (5 + rows > all_rows) break;
       backend().matmul({.x = x.slice(5, rows), .weights = matrix.get(), .out = out.slice(0, rows)});
       EXPECT_TRUE(same_bits(read(out.slice(0, rows)), all.slice(5, rows))) << rows << " rows";
     }

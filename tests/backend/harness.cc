@@ -154,6 +154,8 @@ std::unique_ptr<Backend> BackendTest::open(int threads) {
 }
 
 // Each is about six standard deviations of the rounding that the back end is allowed.
+bool BackendTest::brief() { return std::getenv("STRETTO_CUDA_RACECHECK") != nullptr; }
+
 double BackendTest::product_tolerance(WeightFormat format) {
   const bool affine = format == WeightFormat::kAffine4 || format == WeightFormat::kAffine8;
   if (affine && !on_gpu()) return 0.033;                       // Activations in steps of about 2.4 / 127.

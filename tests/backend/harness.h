@@ -90,6 +90,9 @@ class BackendTest : public testing::TestWithParam<TestDevice> {
   Element operand() const { return backend_->operand(); }
   static bool on_gpu() { return GetParam().simd_target.empty(); }
 
+  // Whether the longest GPU tests cut their sizes and loops, as they must under racecheck, which tracks every byte.
+  static bool brief();
+
   // How far a product of random_floats and random_weights may lie from the exact one.
   static double product_tolerance(WeightFormat format);
 

@@ -107,10 +107,10 @@ TEST_P(MatmulTest, SumsTheLargestCodes) {
 
 TEST_P(MatmulTest, RunsFullSizeOnTheGpu) {
   if (!on_gpu()) GTEST_SKIP() << "too slow for the CPU";
-  constexpr int kSize = 4096;
-  const Rows x = random_rows(300, kSize, operand());
+  const int size = brief() ? 2048 : 4096;
+  const Rows x = random_rows(300, size, operand());
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8, WeightFormat::kAffine4}) {
-    const TestWeights weights = random_weights(kSize, kSize, {.format = format, .overlapping_rows = true});
+    const TestWeights weights = random_weights(size, size, {.format = format, .overlapping_rows = true});
     const auto matrix = load(weights);
     const Floats all = multiply(*matrix, x);
     for (const int row : {0, 31, 299}) {

@@ -32,7 +32,7 @@ __device__ __forceinline__ void add_panel(float (&sums)[kGroups][4], int panel, 
 template <class L, int kGroups, class Start>
 __device__ __forceinline__ void multiply(KeyStream<L>& stream, Plane plane, float (&sums)[kGroups][4], Start start) {
   const uint32_t address = stream.await(plane);
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // Shows the copies to wgmma.
+  publish_shared();
   __syncthreads();
   pin(sums);
   begin_wgmma();
@@ -97,7 +97,7 @@ struct Layout : TileShape<kTiling> {
   }
   static constexpr int bytes(int size) { return size / kPanelSize * kPanelBytes; }
 
-  static constexpr int kThreads = 4 * kWarpSize;
+  static constexpr int kThreads = kWarpgroupThreads;
   static constexpr int kValueSize = Shape::kSliceSize;
   static constexpr int kSharedBytes =
       bytes(Shape::kSize) + Shape::kStages / 2 * (bytes(Shape::kSize) + bytes(kValueSize));

@@ -117,7 +117,9 @@ bool cuda_available() {
 std::unique_ptr<Backend> make_cuda_backend() {
   const bool portable = switched_on("STRETTO_CUDA_KERNELS", "sm80");
   const bool profile = switched_on("STRETTO_CUDA_PROFILE", "1");
-  return std::make_unique<CudaBackend>(cuda::find_device(portable), profile);
+  cuda::Device device = cuda::find_device(portable);
+  device.racecheck = switched_on("STRETTO_CUDA_RACECHECK", "1");
+  return std::make_unique<CudaBackend>(std::move(device), profile);
 }
 
 }  // namespace stretto

@@ -130,8 +130,9 @@ void launch_product(Queue& queue, const char* name, Product product, int tile_ro
                                                                : kEightBitShared;
   const int shared_bytes = paired ? room.paired : narrow ? room.lone : device.shared_bytes;
   product.box_rows = std::min(product.x.count, tile_rows);
-  product.stages = shared_bytes / (stage + kSm90BarrierBytes);
+  product.stages = device.racecheck ? kSm90MinStages : shared_bytes / (stage + kSm90BarrierBytes);
   product.reads_once = narrow && (grouped || product.row_tiles == 1);
+  product.lanes_free = device.racecheck;
   const auto kernel = sm90_product_kernel(weights.packing, tile_rows);
   const int share_bytes = keeps_own_share(tile_rows) ? max_share_rows(tile_rows) * kTileRows * sizeof(float) : 0;
   queue.launch(name, kernel.function, grid, kernel.threads, ring_bytes(product, tile_rows) + share_bytes, product,

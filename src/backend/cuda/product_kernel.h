@@ -25,6 +25,7 @@ struct Product {
   int box_rows = 0;           // Of x in one copy. The copy engine is slow to fill in rows that do not exist.
   int stages = 0;             // Blocks in shared memory.
   bool reads_once = false;    // Whether L2 should drop the weights first.
+  bool lanes_free = false;    // Whether every lane frees a stage, rather than one for its warp.
 };
 
 // A stage of shared memory holds a block of weights and then a block of x, each aligned for its swizzle.
@@ -52,15 +53,19 @@ ProductKernel<Product> sm80_product_kernel(Packing packing, int tile_rows);
 
 // 72 is for the largest draft tree, whose root makes it 65 rows.
 inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 128, 192, 256};
+inline constexpr int kSm90MinStages = 3;      // A warp holds two while it waits for the next.
 inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
 constexpr int ring_bytes(const Product& product, int tile_rows) {
   return product.stages * (stage_bytes(product.weights.block_bytes, tile_rows) + kSm90BarrierBytes);
 }
 
-// Each split of a spread tile finishes a share of its rows. In these tiles, which only sm_90 has, a block keeps its own
-// part of its share behind the ring, and spares L2 that traffic.
+// Narrow tiles that have a multiprocessor to themselves. Only sm_90 has them.
+constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows; }
+
+// Each split of a spread tile finishes a share of its rows. Where there is room, a block keeps its own part of its
+// share behind the ring, and spares L2 that traffic.
 constexpr int max_share_rows(int tile_rows) { return round_up(tile_rows / 2, 8); }
-constexpr bool keeps_own_share(int tile_rows) { return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows; }
+constexpr bool keeps_own_share(int tile_rows) { return is_lone_narrow(tile_rows); }
 
 ProductKernel<Product, CUtensorMap> sm90_product_kernel(Packing packing, int tile_rows);
 

@@ -11,8 +11,6 @@
 namespace stretto::cuda {
 namespace {
 
-constexpr int kWarpgroupThreads = 4 * kWarpSize;
-
 // Wide tiles need the registers of the copying threads, which only a whole warpgroup can give up.
 constexpr bool borrows_registers(int tile_rows) { return tile_rows >= 128; }
 constexpr int block_threads(int tile_rows) {
@@ -21,9 +19,7 @@ constexpr int block_threads(int tile_rows) {
 constexpr int resident_blocks(int tile_rows) { return tile_rows <= kMaxPairedRows ? 2 : 1; }
 
 // A lone narrow block claims more threads than it has. That holds it to 128 registers, so that it fits beside a norm.
-constexpr int claimed_threads(int tile_rows) {
-  return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows ? 512 : block_threads(tile_rows);
-}
+constexpr int claimed_threads(int tile_rows) { return is_lone_narrow(tile_rows) ? 512 : block_threads(tile_rows); }
 
 #if __CUDA_ARCH__ == 900
 
@@ -38,7 +34,8 @@ class Ring {
         first_(shared),
         end_(shared + product.stages * stage_bytes_),
         stage_(first_),
-        barriers_(end_) {}
+        barriers_(end_),
+        frees_(product.lanes_free || threadIdx.x % kWarpSize == 0) {}
 
   __device__ uint32_t weights() const { return stage_; }
   __device__ uint32_t x() const { return stage_ + x_offset_; }
@@ -46,6 +43,12 @@ class Ring {
   __device__ uint32_t free() const { return barriers_ + kSm90BarrierBytes / 2; }
   __device__ void await_full() const { await_phase(full(), parity_); }
   __device__ void await_free() const { await_phase(free(), parity_ ^ 1); }
+
+  // Frees the stage whose `free` was `barrier`, once this warp has read it.
+  __device__ void release(uint32_t barrier) const {
+    __syncwarp();
+    if (frees_) arrive(barrier);
+  }
 
   __device__ void advance() {
     stage_ += stage_bytes_;
@@ -64,6 +67,7 @@ class Ring {
   uint32_t stage_;
   uint32_t barriers_;
   uint32_t parity_ = 0;
+  bool frees_;
 };
 
 // Calls copy(item, block) for each block of this block of threads, once `ring` is at a free stage.
@@ -103,12 +107,6 @@ __device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring
   });
 }
 
-// One lane speaks for its warp, once every lane has read the stage.
-__device__ __forceinline__ void free_stage(uint32_t barrier) {
-  __syncwarp();
-  if (threadIdx.x % kWarpSize == 0) arrive(barrier);
-}
-
 // wgmma reads BF16 weights where they lie.
 template <int kRows>
 __device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int warpgroup, Sums<kRows>& sums) {
@@ -123,7 +121,7 @@ __device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int wa
     }
     commit_wgmma();
     await_wgmma();
-    free_stage(ring.free());
+    ring.release(ring.free());
   }
 }
 
@@ -141,7 +139,7 @@ __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ri
     const int lane = threadIdx.x % kWarpSize;
     for (int half = 0; half < 2; ++half)
       load_matrices(block.x[half], ring.x() + swizzled(lane % 8, 4 * half + lane / 8));
-    free_stage(ring.free());
+    ring.release(ring.free());
     ring.advance();
     return block;
   };
@@ -190,7 +188,7 @@ requires(kRuns > 1) __device__ __forceinline__
     --blocks;
     await_next();
     await_wgmma();
-    free_stage(used);
+    ring.release(used);
     return blocks > 0;
   };
   Operands even;
@@ -233,8 +231,8 @@ __global__ void __launch_bounds__(claimed_threads(kRows), resident_blocks(kRows)
   const Ring ring(product, kRows, shared_address(shared));
   if (threadIdx.x < product.stages) {
     init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, 2);
-    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, kTileWarps);
-    publish_barriers();
+    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, product.lanes_free ? kTileThreads : kTileWarps);
+    publish_shared();
   }
   __syncthreads();
   // The shuffle tells the compiler that branches on this do not diverge.

@@ -296,16 +296,4 @@ __device__ __forceinline__ void run_item(const Product& product, const Item& ite
   __syncwarp();
 }
 
-// Calls visit.template operator()<packing>().
-template <class Visit>
-auto with_packing(Packing packing, Visit visit) {
-  switch (packing) {
-    case Packing::kFp8: return visit.template operator()<Packing::kFp8>();
-    case Packing::kAffine4: return visit.template operator()<Packing::kAffine4>();
-    case Packing::kAffine8: return visit.template operator()<Packing::kAffine8>();
-    case Packing::kNvfp4: return visit.template operator()<Packing::kNvfp4>();
-    default: return visit.template operator()<Packing::kBf16>();
-  }
-}
-
 }  // namespace stretto::cuda

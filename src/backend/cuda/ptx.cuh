@@ -8,6 +8,7 @@
 namespace stretto::cuda {
 
 inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupThreads = 4 * kWarpSize;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 // Lets the next kernel start, up to its `await_inputs`, once every block of this one has said so or ended.

@@ -203,16 +203,6 @@ __global__ void add_runs_kernel(const RowRequest* requests, BeliefProduct produc
   requests[product.tile_rows[row]].soft_embedding[column] = sum;
 }
 
-auto product_kernel_for(Packing packing) {
-  switch (packing) {
-    case Packing::kFp8: return product_kernel<Packing::kFp8>;
-    case Packing::kAffine4: return product_kernel<Packing::kAffine4>;
-    case Packing::kAffine8: return product_kernel<Packing::kAffine8>;
-    case Packing::kNvfp4: return product_kernel<Packing::kNvfp4>;
-    default: return product_kernel<Packing::kBf16>;
-  }
-}
-
 }  // namespace
 
 void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& head, std::span<const int32_t> rows) {
@@ -236,7 +226,9 @@ void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& he
   if (product.wgmma) {
     multiply_beliefs_sm90(queue, product, grid);
   } else {
-    queue.launch("belief_product", product_kernel_for(head.packing), grid, kThreads, kStages * kStageBytes, product);
+    const auto kernel = with_packing(
+        head.packing, [&]<Packing kPacking>() -> void (*)(BeliefProduct) { return product_kernel<kPacking>; });
+    queue.launch("belief_product", kernel, grid, kThreads, kStages * kStageBytes, product);
   }
   queue.launch("belief_add_runs", add_runs_kernel, dim3(ceil_div(head.inputs, kThreads), product.rows), kThreads, 0,
                tile.requests, product);

@@ -9,7 +9,6 @@
 namespace stretto::cuda {
 namespace {
 
-constexpr int kWarpgroupThreads = 4 * kWarpSize;
 constexpr int kPanels = kBeliefColumns / kBlockColumns;
 constexpr int kThreads = kPanels * kWarpgroupThreads;
 constexpr int kStepTokens = kRowBytes / 2;
@@ -55,25 +54,37 @@ __device__ void request(const BeliefProduct& product, int step, uint32_t stage, 
             barrier, cache_policy(false));
 }
 
-// A warpgroup writes its panel of a step as BF16. A barrier must come before wgmma reads it.
+// A thread's part of its warpgroup's panel of a quantized step.
 template <Packing kPacking>
-__device__ __forceinline__ void decode_panel(const PackedMatrix& head, int step, int panel, std::byte* to) {
-  constexpr int kThreadTokens = kStepTokens * kRowBytes / sizeof(uint4) / kWarpgroupThreads;
-  const std::byte* block = panel_block(head, step / kTileSteps, panel);
-  const int chunk = threadIdx.x % 8;
-  const int first = threadIdx.x % kWarpgroupThreads / 8 * kThreadTokens;
-  __builtin_assume(step >= 0);
-  uint4 decoded[kThreadTokens];
+class PanelPart {
+ public:
+  __device__ void fetch(const PackedMatrix& head, int step, int panel) {
+    const std::byte* block = panel_block(head, step / kTileSteps, panel);
+    __builtin_assume(step >= 0);
 #pragma unroll
-  for (int i = 0; i < kThreadTokens; ++i) {
-    decoded[i] = decode_chunk<kPacking>(head, block, step % kTileSteps * kStepTokens + first + i, chunk);
+    for (int i = 0; i < kTokens; ++i) {
+      chunks_[i] = Chunk<kPacking>(head, block, step % kTileSteps * kStepTokens + token(i), chunk());
+    }
   }
+
+  // Writes BF16. A barrier must come before wgmma reads it.
+  __device__ void decode(const PackedMatrix& head, std::byte* to) const {
 #pragma unroll
-  for (int i = 0; i < kThreadTokens; ++i) {
-    *reinterpret_cast<uint4*>(to + swizzled(operand_row(first + i), chunk)) = decoded[i];
+    for (int i = 0; i < kTokens; ++i) {
+      *reinterpret_cast<uint4*>(to + swizzled(operand_row(token(i)), chunk())) =
+          chunks_[i].decode(head, token(i), chunk());
+    }
+    publish_shared();
   }
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+
+ private:
+  static constexpr int kTokens = kPanelBytes / sizeof(uint4) / kWarpgroupThreads;
+
+  __device__ static int chunk() { return threadIdx.x % 8; }
+  __device__ static int token(int i) { return threadIdx.x % kWarpgroupThreads / 8 * kTokens + i; }
+
+  Chunk<kPacking> chunks_[kTokens];
+};
 
 #endif
 
@@ -86,17 +97,20 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   const int first_tile = blockIdx.y * product.run_groups;
   const int steps = min(product.run_groups, product.head.tiles - first_tile) * kTileSteps;
   const int panel = threadIdx.x / kWarpgroupThreads;
+  PanelPart<kPacking> part;  // Fetched a step before it is decoded, so that nothing waits for L2.
+  if constexpr (kPacking != Packing::kBf16) part.fetch(product.head, first_tile * kTileSteps, panel);
   const auto refill = [&](int i) {
     if (i >= steps) return;
     const int step = first_tile * kTileSteps + i;
     if (threadIdx.x == 0) request<kPacking>(product, step, stage(i), barrier(i));
     __syncwarp();
     if constexpr (kPacking != Packing::kBf16) {
-      decode_panel<kPacking>(product.head, step, panel, shared + i % kStages * kStageBytes + panel * kPanelBytes);
+      part.decode(product.head, shared + i % kStages * kStageBytes + panel * kPanelBytes);
+      if (i + 1 < steps) part.fetch(product.head, step + 1, panel);
     }
   };
   if (threadIdx.x < kStages) init_barrier(barrier(threadIdx.x), 1);
-  publish_barriers();
+  publish_shared();
   __syncthreads();
 
   begin_kernel();
@@ -109,9 +123,9 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
     await_phase(barrier(i), i / kStages % 2);
     begin_wgmma();
 #pragma unroll
-    for (int part = 0; part < kStepTokens / 16; ++part) {
-      multiply(sums, describe_transposed(stage(i) + panel * kPanelBytes, part),
-               describe_operand(stage(i) + kPanels * kPanelBytes, part));
+    for (int run = 0; run < kStepTokens / 16; ++run) {
+      multiply(sums, describe_transposed(stage(i) + panel * kPanelBytes, run),
+               describe_operand(stage(i) + kPanels * kPanelBytes, run));
     }
     commit_wgmma();
     asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");

@@ -146,23 +146,42 @@ struct Codes {
   }
 };
 
+// Eight columns of a row of a quantized block in device memory. They can be on their way long before `decode`.
+template <Packing kPacking>
+class Chunk {
+ public:
+  Chunk() = default;
+
+  __device__ Chunk(const PackedMatrix& matrix, const std::byte* block, int row, int chunk) {
+    const int step = chunk / 2;
+    const int word = code_bits(kPacking) == 4 ? step : chunk;
+    const auto* codes = reinterpret_cast<const uint32_t*>(block + word / 4 * kCodePlaneBytes) + row / 2 * 16 + word % 4;
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) codes_[lane] = codes[lane * 4];
+    if constexpr (kPacking != Packing::kFp8) {
+      const std::byte* plane = block + code_bytes(kPacking) + step / 2 * (matrix.scale_words - 1) * kScalePlaneBytes;
+      scales_ = reinterpret_cast<const uint32_t*>(plane)[row];
+    }
+  }
+
+  __device__ uint4 decode(const PackedMatrix& matrix, int row, int chunk) const {
+    const int index = chunk % 2 * 2 + row % 2;
+    const auto pair = [&](int lane) {
+      return is_affine(kPacking) && matrix.f16_scales
+                 ? decode_pair<kPacking, true>(codes_[lane], scales_, chunk / 2, index)
+                 : decode_pair<kPacking, false>(codes_[lane], scales_, chunk / 2, index);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+ private:
+  uint32_t codes_[4];
+  uint32_t scales_ = 0;
+};
+
 template <Packing kPacking>
 __device__ __forceinline__ uint4 decode_chunk(const PackedMatrix& matrix, const std::byte* block, int row, int chunk) {
-  const int step = chunk / 2;
-  const int index = chunk % 2 * 2 + row % 2;
-  const int word = code_bits(kPacking) == 4 ? step : chunk;
-  const auto* codes = reinterpret_cast<const uint32_t*>(block + word / 4 * kCodePlaneBytes) + row / 2 * 16 + word % 4;
-  uint32_t scales = 0;
-  if constexpr (kPacking != Packing::kFp8) {
-    const std::byte* plane = block + code_bytes(kPacking) + step / 2 * (matrix.scale_words - 1) * kScalePlaneBytes;
-    scales = reinterpret_cast<const uint32_t*>(plane)[row];
-  }
-  const auto pair = [&](int lane) {
-    return is_affine(kPacking) && matrix.f16_scales
-               ? decode_pair<kPacking, true>(codes[lane * 4], scales, step, index)
-               : decode_pair<kPacking, false>(codes[lane * 4], scales, step, index);
-  };
-  return {pair(0), pair(1), pair(2), pair(3)};
+  return Chunk<kPacking>(matrix, block, row, chunk).decode(matrix, row, chunk);
 }
 
 // The BF16 values of columns [column, column + 8) of a row, before `row_scale`; `column` is a multiple of 8. Padding
@@ -183,6 +202,18 @@ __device__ __forceinline__ uint4 read_weights(const PackedMatrix& matrix, int ro
 
 __device__ __forceinline__ float row_scale(const PackedMatrix& matrix, int row) {
   return matrix.row_scales == nullptr ? 1.0F : matrix.row_scales[row];
+}
+
+// Calls visit.template operator()<packing>().
+template <class Visit>
+auto with_packing(Packing packing, Visit visit) {
+  switch (packing) {
+    case Packing::kFp8: return visit.template operator()<Packing::kFp8>();
+    case Packing::kAffine4: return visit.template operator()<Packing::kAffine4>();
+    case Packing::kAffine8: return visit.template operator()<Packing::kAffine8>();
+    case Packing::kNvfp4: return visit.template operator()<Packing::kNvfp4>();
+    default: return visit.template operator()<Packing::kBf16>();
+  }
 }
 
 }  // namespace stretto::cuda
