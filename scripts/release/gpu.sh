@@ -10,11 +10,13 @@ on_gpu=(--gtest_brief=1 '--gtest_filter=*cuda*:*Cuda*-*/cpu*')
 
 # The tools spend their time on the host, so the tests are dealt out to several processes.
 sanitize() {
-  local tool=$1 shards
+  local tool=$1 shards suite
   shards=$((($(nproc) + 1) * 2 / 3))
-  seq 0 $((shards - 1)) | xargs -P "$shards" -I{} env GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX={} \
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 \
-    "$STRETTO_BUILD/tests/backend_test" "${on_gpu[@]}"
+  for suite in "${@:2}"; do
+    seq 0 $((shards - 1)) | xargs -P "$shards" -I{} env GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX={} \
+      compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 \
+      "$STRETTO_BUILD/tests/${suite}_test" "${on_gpu[@]}" || return
+  done
 }
 
 run_step() {
@@ -22,8 +24,8 @@ run_step() {
     backend | models | engine) "$STRETTO_BUILD/tests/$1_test" "${on_gpu[@]}" ;;
     requests) python3 -m pytest -q tests/engine ;;
     widths) STRETTO_DEVICE=cuda python3 -m pytest -q tests/reference/test_published_widths.py ;;
-    memcheck) sanitize memcheck ;;
-    racecheck) STRETTO_CUDA_RACECHECK=1 sanitize racecheck ;;
+    memcheck) sanitize memcheck backend models ;;
+    racecheck) STRETTO_CUDA_RACECHECK=1 sanitize racecheck backend ;;
     *) echo "gpu.sh: there is no step named $1" >&2; return 1 ;;
   esac
 }

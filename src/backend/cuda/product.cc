@@ -4,8 +4,10 @@
 #include <cudaTypedefs.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <span>
+#include <tuple>
 
 #include "backend/cuda/product_kernel.h"
 #include "base/error.h"
@@ -81,7 +83,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMap map_rows(const Rows& x, int box_rows) {
+CUtensorMap encode_map(const Rows& x, int box_rows) {
   static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_map_encoder();
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(x.width), static_cast<cuuint64_t>(x.count)};
   const cuuint64_t stride = x.stride * element_bytes(x.element);
@@ -93,6 +95,19 @@ CUtensorMap map_rows(const Rows& x, int box_rows) {
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   STRETTO_CHECK(status == CUDA_SUCCESS);
   return map;
+}
+
+// Every layer multiplies the same few buffers, and the GPU is idle while a pass is recorded.
+CUtensorMap map_rows(const Rows& x, int box_rows) {
+  struct Known {
+    std::tuple<const std::byte*, int, int, int, int> key;
+    CUtensorMap map;
+  };
+  thread_local std::array<Known, 16> known{};
+  thread_local size_t oldest = 0;
+  const decltype(Known::key) key{x.data, x.count, x.width, x.stride, box_rows};
+  if (const auto* found = std::ranges::find(known, key, &Known::key); found != known.end()) return found->map;
+  return (known[oldest++ % known.size()] = {key, encode_map(x, box_rows)}).map;
 }
 
 void launch_product(Queue& queue, const char* name, Product product, int tile_rows) {
