@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the GPU tests, then the back end's under compute-sanitizer. Without a GPU it says so and succeeds.
+# Runs the GPU tests, then those of the kernels under compute-sanitizer. Without a GPU it says so and succeeds.
 # Arguments pick steps, such as `gpu.sh memcheck racecheck`. All of them run even if one fails.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
