@@ -5,7 +5,6 @@ Needs the packages of requirements/bench.txt.
 """
 
 import argparse
-import select
 import statistics
 import subprocess
 import sys
@@ -55,7 +54,7 @@ def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Resu
 
 
 def time_start(arguments: argparse.Namespace) -> Results:
-    """Stretto's time runs from starting its process to the token's arrival, and llama.cpp's from loading, in this one."""
+    """Stretto's time runs from starting its process to the token. llama.cpp's runs from loading, inside this one."""
     folder = llama_peer.smollm_folder(arguments.build)
     file = llama_peer.smollm_file(arguments, folder, "BF16")
     command = [arguments.build / "stretto", "generate", "--model", folder, "--raw", "--prompt", PROMPT]
@@ -65,7 +64,8 @@ def time_start(arguments: argparse.Namespace) -> Results:
     for _ in range(START_TURNS):
         started = time.perf_counter()
         with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            select.select([process.stdout], [], [])
+            assert process.stdout is not None
+            process.stdout.read(1)
             ours.append(time.perf_counter() - started)
             process.communicate()
         if process.returncode != 0:

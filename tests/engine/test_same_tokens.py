@@ -130,7 +130,9 @@ def test_drafts_change_no_bit_after_images(batch, models, tmp_path, draft, kind,
     keys = ("vision_config", "vision_soft_tokens_per_image", "boi_token_id", "eoi_token_id", "image_token_id")
     seeing = Checkpoint(models / "gemma4", tmp_path / "seeing")
     seeing.set({key: config[key] for key in keys} | {"text_config.use_bidirectional_attention": attention})
-    seeing.tensors |= {name: values for name, values in read_tensors(donor / "model.safetensors").items() if "vision" in name}
+    seeing.tensors |= {
+        name: values for name, values in read_tensors(donor / "model.safetensors").items() if "vision" in name
+    }
     model = seeing.rename("model.encoder.", "model.").write()
 
     text = {"type": "text", "text": STORY}
