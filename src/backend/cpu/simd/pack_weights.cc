@@ -63,6 +63,7 @@ HWY_INLINE void split_codes(const uint32_t* words, std::byte* to) {
 HWY_INLINE void pair_bf16(const uint32_t* words, std::byte* to) {
   const Words high = hn::Set(kU32, 0xFFFF0000);
   auto* pairs = reinterpret_cast<uint32_t*>(to);
+  STRETTO_UNROLL
   for (int output = 0; output < kStripOutputs; output += kPanel) {
     const Words a = hn::LoadU(kU32, words + output);
     const Words b = hn::LoadU(kU32, words + output + kLanes);

@@ -104,6 +104,29 @@ HWY_INLINE Floats sigmoid(Floats x) {
 }
 
 // A square of kLanes vectors.
+#if HWY_TARGET == HWY_AVX2
+// Shuffles between the halves of a register are slow here, so each half's squares are transposed first.
+HWY_INLINE void transpose(Words (&rows)[kLanes]) {
+  STRETTO_UNROLL
+  for (int round = 0; round < 2; ++round) {
+    Words shuffled[kLanes];
+    STRETTO_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const int first = i / 2 * 4 + i % 2;
+      shuffled[2 * i] = hn::InterleaveLower(kU32, rows[first], rows[first + 2]);
+      shuffled[2 * i + 1] = hn::InterleaveUpper(kU32, rows[first], rows[first + 2]);
+    }
+    STRETTO_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = shuffled[i];
+  }
+  STRETTO_UNROLL
+  for (int i = 0; i < kLanes / 2; ++i) {
+    const Words upper = hn::ConcatUpperUpper(kU32, rows[i + 4], rows[i]);
+    rows[i] = hn::ConcatLowerLower(kU32, rows[i + 4], rows[i]);
+    rows[i + 4] = upper;
+  }
+}
+#else
 HWY_INLINE void transpose(Words (&rows)[kLanes]) {
   STRETTO_UNROLL
   for (int round = 0; round < static_cast<int>(hwy::CeilLog2(kLanes)); ++round) {
@@ -117,6 +140,7 @@ HWY_INLINE void transpose(Words (&rows)[kLanes]) {
     for (int i = 0; i < kLanes; ++i) rows[i] = shuffled[i];
   }
 }
+#endif
 
 }  // namespace stretto::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
