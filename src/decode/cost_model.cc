@@ -26,34 +26,33 @@ int bucket_of(int size) { return size <= 32 ? size : round_up(size, 16); }
 }  // namespace
 
 // Noise only ever adds time.
-double CostCurve::Point::timed() const {
-  if (count == 0) return guess;
-  if (count == 1 && samples[0] <= kMaxFirstSlowdown * guess) return std::min(guess, samples[0]);
-  return *std::min_element(samples.begin(), samples.begin() + std::min<int64_t>(count, samples.size()));
+void CostCurve::Point::add(double sample, double guess) {
+  samples[count++ % samples.size()] = sample;
+  seconds = *std::min_element(samples.begin(), samples.begin() + std::min<int64_t>(count, samples.size()));
+  if (count == 1 && sample <= kMaxFirstSlowdown * guess) seconds = std::min(guess, sample);
 }
 
 double CostCurve::Point::hoped(int64_t now) const {
   const int64_t doubts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
-  return timed() * (1 - std::min(kMaxDiscount, kDoubt * doubts));
+  return seconds * (1 - std::min(kMaxDiscount, kDoubt * doubts));
 }
 
 void CostCurve::record(int size, double seconds, int64_t step) {
-  const double before = empty() ? seconds : interpolate(size, [](const Point& point) { return point.timed(); });
+  const double before = empty() ? seconds : interpolate(size, [](const Point& point) { return point.seconds; });
   const int bucket = bucket_of(size);
   Point& point = points_.try_emplace(bucket, Point{.size = bucket}).first->second;
-  if (point.count == 0) point.guess = before;
-  point.samples[point.count++ % point.samples.size()] = seconds;
+  point.add(seconds, before);
   point.step = step;
   if (shifts_left_ == 0) return;
   --shifts_left_;
   for (auto& [other_bucket, other] : points_) {
-    if (other.count == 0) other.guess = std::max(other.guess + point.timed() - before, other.guess / 4);
+    if (other.count == 0) other.seconds = std::max(other.seconds + point.seconds - before, other.seconds / 4);
   }
 }
 
 void CostCurve::borrow(const CostCurve& other) {
   for (const auto& [bucket, point] : other.points_) {
-    points_[bucket] = {.size = bucket, .guess = point.timed(), .step = point.step};
+    points_[bucket] = {.size = bucket, .seconds = point.seconds, .step = point.step};
   }
   shifts_left_ = kTrustedSamples;
 }

@@ -32,12 +32,12 @@ class CostCurve {
  private:
   struct Point {
     int size = 0;
-    double guess = 0;                  // From other sizes or another load, before this one was timed.
+    double seconds = 0;                // What the samples show; without any, a guess borrowed from another load.
     std::array<double, 32> samples{};  // The latest, and more than a busy moment of the machine can spoil.
     int64_t count = 0;
     int64_t step = 0;
 
-    double timed() const;
+    void add(double sample, double guess);
     double hoped(int64_t now) const;
   };
 
