@@ -1,6 +1,10 @@
-# stretto_layer(<name> SOURCES ... [LINKS ...] [PRIVATE_LINKS ...]) makes the static library stretto_<name>.
+# stretto_layer(<name> [SOURCES ...] [LINKS ...] [PRIVATE_LINKS ...]) makes the static library stretto_<name>. Without
+# SOURCES it takes every source file in the folder and below it.
 function(stretto_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS;PRIVATE_LINKS")
+  if(NOT arg_SOURCES)
+    file(GLOB_RECURSE arg_SOURCES CONFIGURE_DEPENDS *.cc *.cu)
+  endif()
   add_library(stretto_${name} STATIC ${arg_SOURCES})
   target_include_directories(stretto_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(stretto_${name} PUBLIC ${arg_LINKS} PRIVATE ${arg_PRIVATE_LINKS})

@@ -11,7 +11,6 @@ foreach(name IN ITEMS index.html style.css app.js reply.js)
 endforeach()
 
 stretto_layer(server
-  SOURCES access.cc call.cc completion.cc http.cc metrics.cc page.cc reply_format.cc responses.cc server.cc
   LINKS stretto_engine
   PRIVATE_LINKS prometheus-cpp::core Threads::Threads)
 target_include_directories(stretto_server PUBLIC ${PROJECT_SOURCE_DIR}/apps PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

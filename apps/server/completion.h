@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "server/metrics.h"
-#include "server/reply_format.h"
+#include "server/openai/reply_format.h"
 
 namespace stretto::server {
 

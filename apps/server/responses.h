@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/json_fwd.h"
-#include "server/http.h"
+#include "server/http/http.h"
 
 namespace stretto::server {
 

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "server/completion.h"
-#include "server/page.h"
+#include "server/page/page.h"
 
 namespace stretto::server {
 namespace {

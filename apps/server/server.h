@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/access.h"
-#include "server/http.h"
+#include "server/http/access.h"
+#include "server/http/http.h"
 #include "stretto/engine.h"
 
 namespace stretto::server {

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "bench/sections.h"
-#include "decode/canvas_diffusion.h"
+#include "decode/diffusion/canvas_diffusion.h"
 
 namespace stretto::bench {
 namespace {

@@ -1,4 +1,4 @@
-#include "decode/speculation.h"
+#include "decode/speculative/speculation.h"
 
 #include <algorithm>
 #include <array>

@@ -10,7 +10,7 @@
 
 #include "base/error.h"
 #include "engine/open_model.h"
-#include "models/runner.h"
+#include "runtime/runner.h"
 
 namespace stretto {
 namespace {

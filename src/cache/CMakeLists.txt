@@ -1,1 +1,1 @@
-stretto_layer(cache SOURCES block_pool.cc prefix_cache.cc sequence_cache.cc LINKS stretto_base)
+stretto_layer(cache LINKS stretto_base)

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cache/block_pool.h"
+#include "cache/cache_pool.h"
 
 namespace stretto {
 

@@ -6,10 +6,10 @@
 
 #include "base/error.h"
 #include "base/home.h"
+#include "checkpoint/formats/tensor_files.h"
 #include "checkpoint/hub/http.h"
 #include "checkpoint/hub/snapshot.h"
 #include "checkpoint/names.h"
-#include "checkpoint/tensor_files.h"
 
 namespace stretto {
 namespace {

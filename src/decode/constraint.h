@@ -9,7 +9,7 @@
 
 #include "decode/sequence.h"
 #include "grammar/grammar.h"
-#include "models/plan.h"
+#include "runtime/plan.h"
 
 namespace stretto {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "models/vision_tower.h"
+#include "models/layers/vision_tower.h"
 
 namespace stretto {
 

@@ -9,8 +9,8 @@
 #include "cache/prefix_cache.h"
 #include "decode/sampler.h"
 #include "decode/sequence.h"
-#include "models/model.h"
-#include "models/plan.h"
+#include "models/drafters/draft_model.h"
+#include "runtime/plan.h"
 
 namespace stretto {
 

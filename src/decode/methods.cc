@@ -1,9 +1,9 @@
 // From a request's settings to its decoder.
 
-#include "decode/canvas_diffusion.h"
 #include "decode/decoder.h"
-#include "decode/masked_diffusion.h"
-#include "decode/speculation.h"
+#include "decode/diffusion/canvas_diffusion.h"
+#include "decode/diffusion/masked_diffusion.h"
+#include "decode/speculative/speculation.h"
 
 namespace stretto {
 

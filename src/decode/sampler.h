@@ -7,7 +7,7 @@
 
 #include "decode/constraint.h"
 #include "decode/sequence.h"
-#include "models/plan.h"
+#include "runtime/plan.h"
 
 namespace stretto {
 

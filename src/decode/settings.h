@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/token.h"
-#include "models/model.h"
+#include "models/drafters/draft_model.h"
 
 namespace stretto {
 

@@ -5,11 +5,11 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "engine/generation.h"
 #include "engine/open_model.h"
-#include "engine/prompt_builder.h"
-#include "engine/reply_shape.h"
-#include "engine/request_defaults.h"
+#include "engine/output/generation.h"
+#include "engine/request/output_constraint.h"
+#include "engine/request/prompt_builder.h"
+#include "engine/request/request_defaults.h"
 #include "engine/worker.h"
 #include "grammar/grammar.h"
 

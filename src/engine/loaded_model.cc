@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/random_weights.h"
-#include "models/families.h"
+#include "models/registry.h"
 
 namespace stretto {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/weights.h"
-#include "models/loader.h"
-#include "models/model.h"
+#include "models/drafters/draft_model.h"
+#include "runtime/loader.h"
 
 namespace stretto {
 

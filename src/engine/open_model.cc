@@ -5,9 +5,9 @@
 #include "backend/devices.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/quantize.h"
-#include "checkpoint/weight_files.h"
-#include "engine/request.h"
+#include "checkpoint/formats/weight_files.h"
+#include "checkpoint/quantize/quantize.h"
+#include "engine/request/request.h"
 #include "models/config_keys.h"
 
 namespace stretto {

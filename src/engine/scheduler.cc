@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "decode/drafter.h"
+#include "decode/speculative/drafter.h"
 
 namespace stretto {
 namespace {

@@ -11,7 +11,7 @@
 #include "decode/cost_model.h"
 #include "engine/job.h"
 #include "engine/loaded_model.h"
-#include "models/runner.h"
+#include "runtime/runner.h"
 #include "stretto/engine.h"
 
 namespace stretto {

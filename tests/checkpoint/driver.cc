@@ -11,8 +11,8 @@
 #include "base/dequantize.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/quantize.h"
-#include "checkpoint/weight_files.h"
+#include "checkpoint/formats/weight_files.h"
+#include "checkpoint/quantize/quantize.h"
 
 namespace stretto {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "base/dequantize.h"
 #include "checkpoint/file.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/weight_files.h"
+#include "checkpoint/formats/safetensors.h"
+#include "checkpoint/formats/weight_files.h"
 #include "stretto/error.h"
 
 namespace stretto {

@@ -1,12 +1,12 @@
-#include "checkpoint/quantize.h"
+#include "checkpoint/quantize/quantize.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/format.h"
 #include "checkpoint/fixtures.h"
+#include "checkpoint/formats/tensor_files.h"
 #include "checkpoint/random_weights.h"
-#include "checkpoint/tensor_files.h"
 
 namespace stretto {
 namespace {

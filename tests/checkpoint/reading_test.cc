@@ -4,9 +4,9 @@
 #include "base/floats.h"
 #include "base/format.h"
 #include "checkpoint/fixtures.h"
-#include "checkpoint/tensor_files.h"
-#include "checkpoint/torch/archive.h"
-#include "checkpoint/torch/pickle.h"
+#include "checkpoint/formats/tensor_files.h"
+#include "checkpoint/formats/torch/archive.h"
+#include "checkpoint/formats/torch/pickle.h"
 #include "fuzz/check_tensors.h"
 
 namespace stretto {

@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "base/keyed_random.h"
-#include "decode/block_policy.h"
-#include "decode/draft_tree.h"
-#include "decode/masked_diffusion.h"
+#include "decode/diffusion/masked_diffusion.h"
+#include "decode/speculative/block_policy.h"
+#include "decode/speculative/draft_tree.h"
 
 namespace stretto {
 namespace {

@@ -9,8 +9,8 @@
 #include <cstdlib>
 
 #include "backend/devices.h"
-#include "checkpoint/weight_files.h"
-#include "decode/speculation.h"
+#include "checkpoint/formats/weight_files.h"
+#include "decode/speculative/speculation.h"
 
 namespace stretto {
 namespace {

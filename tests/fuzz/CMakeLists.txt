@@ -4,7 +4,8 @@ if(NOT STRETTO_FUZZ)
 endif()
 
 # Only the part of the layer that reads files, which halves its build time.
-set(readers file.cc names.cc safetensors.cc tensor.cc torch/archive.cc torch/pickle.cc torch/zip.cc)
+set(readers file.cc names.cc tensor.cc formats/safetensors.cc formats/torch/archive.cc formats/torch/pickle.cc
+            formats/torch/zip.cc)
 list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/src/checkpoint/)
 stretto_layer(tensor_readers SOURCES ${readers} LINKS stretto_base)
 

@@ -2,8 +2,8 @@
 #include <cstdint>
 
 #include "check_tensors.h"
-#include "checkpoint/torch/archive.h"
-#include "checkpoint/torch/pickle.h"
+#include "checkpoint/formats/torch/archive.h"
+#include "checkpoint/formats/torch/pickle.h"
 #include "stretto/error.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's entry point.

@@ -2,7 +2,7 @@
 #include <cstdint>
 
 #include "check_tensors.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/formats/safetensors.h"
 #include "stretto/error.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's entry point.

@@ -7,12 +7,12 @@
 
 #include "backend/harness.h"
 #include "base/error.h"
-#include "checkpoint/tensor_files.h"
-#include "checkpoint/weight_files.h"
-#include "models/families.h"
-#include "models/rope.h"
-#include "models/runner.h"
-#include "models/vision_tower.h"
+#include "checkpoint/formats/tensor_files.h"
+#include "checkpoint/formats/weight_files.h"
+#include "models/layers/rope.h"
+#include "models/layers/vision_tower.h"
+#include "models/registry.h"
+#include "runtime/runner.h"
 
 namespace stretto {
 namespace {

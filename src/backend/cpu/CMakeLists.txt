@@ -6,10 +6,6 @@ if(NOT STRETTO_CPU_TARGETS MATCHES "^(default|two)$")
 endif()
 
 stretto_layer(cpu
-  SOURCES
-    attention.cc cpu_backend.cc delta_net.cc experts.cc kernels.cc matrix.cc memory.cc products.cc rowwise.cc
-    sampling.cc scoring.cc system.cc thread_pool.cc
-    simd/affine_product.cc simd/elementwise.cc simd/float_product.cc simd/pack_weights.cc simd/sequence.cc
   LINKS stretto_base
   PRIVATE_LINKS hwy::hwy)
 if(STRETTO_CPU_TARGETS STREQUAL two)

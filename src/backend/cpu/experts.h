@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/products.h"
+#include "backend/cpu/matmul.h"
 
 namespace stretto::cpu {
 

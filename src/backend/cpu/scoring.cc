@@ -5,7 +5,7 @@
 #include <limits>
 #include <utility>
 
-#include "backend/cpu/products.h"
+#include "backend/cpu/matmul.h"
 #include "base/error.h"
 
 namespace stretto::cpu {

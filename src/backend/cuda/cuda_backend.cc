@@ -4,15 +4,15 @@
 #include <string_view>
 #include <utility>
 
-#include "backend/cuda/attention.h"
-#include "backend/cuda/delta_net.h"
-#include "backend/cuda/experts.h"
-#include "backend/cuda/probe.h"
-#include "backend/cuda/product.h"
-#include "backend/cuda/queue.h"
-#include "backend/cuda/repack.h"
-#include "backend/cuda/row_ops.h"
-#include "backend/cuda/scoring.h"
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/matmul/experts.h"
+#include "backend/cuda/matmul/matmul.h"
+#include "backend/cuda/matmul/repack.h"
+#include "backend/cuda/ops/delta_net.h"
+#include "backend/cuda/ops/row_ops.h"
+#include "backend/cuda/runtime/probe.h"
+#include "backend/cuda/runtime/queue.h"
+#include "backend/cuda/sampling/scoring.h"
 #include "base/error.h"
 
 namespace stretto {

@@ -4,10 +4,10 @@
 #include <array>
 
 #include "base/error.h"
+#include "checkpoint/formats/tensor_files.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/client.h"
 #include "checkpoint/names.h"
-#include "checkpoint/tensor_files.h"
 
 namespace stretto {
 namespace {

@@ -1,0 +1,217 @@
+// Products of affine codes with activations quantized to 8 bits, in integers.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+// clang-format off
+#include "backend/cpu/simd/targets.h"
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/simd/affine_matmul.cc"
+#include <hwy/foreach_target.h>
+#include "backend/cpu/simd/strip_walk.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace stretto::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr hn::ScalableTag<uint8_t> kU8;
+constexpr hn::ScalableTag<int8_t> kI8;
+constexpr hn::ScalableTag<int16_t> kI16;
+
+constexpr float kMaxInputCode = 127;
+constexpr bool kHasVnni = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+
+// The compiler's own vectors. Highway's integer vectors all have 64-bit lanes underneath on x86, and GCC answers a sum
+// that is carried around a loop in that type with two copies of it, which then spill.
+using Sums16 = int16_t __attribute__((vector_size(4 * kLanes)));
+using Sums32 = int32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class Vector, class Sums>
+HWY_INLINE Vector as(Sums sums) {
+  return Vector{reinterpret_cast<decltype(Vector::raw)>(sums)};
+}
+
+// Adds four products of a code and an activation to each lane, in the way that the target does best.
+template <int Bits>
+struct QuadDot {
+  // Without VNNI, x86 multiplies bytes into 16-bit sums of pairs. Eight such sums of 4-bit codes fit in 16 bits.
+  static constexpr bool kNarrowSums = HWY_ARCH_X86 && !kHasVnni && Bits == 4;
+
+  // Subtracted from each code, where the instruction wants signed ones or full bytes would saturate it.
+  static constexpr int kOffset = !kHasVnni && Bits == 8 ? 128 : 0;
+
+  // Moving the signs to the activations takes a second register for each vector of codes.
+  static constexpr int kSpareRows = HWY_ARCH_X86 && kOffset != 0 ? 3 : 1;
+
+  static HWY_INLINE Words codes(Words words, int quad) {
+    if constexpr (Bits == 8) return words ^ hn::Set(kU32, kOffset * 0x01010101U);
+    return (quad == 0 ? words : hn::ShiftRight<4>(words)) & hn::Set(kU32, 0x0F0F0F0F);
+  }
+
+  using Sums = std::conditional_t<kNarrowSums, Sums16, Sums32>;
+
+  static HWY_INLINE Sums add(Sums sums, Words codes, Ints inputs) {
+    const auto x = hn::BitCast(kI8, inputs);
+    const auto w = hn::BitCast(kI8, codes);
+    if constexpr (kHasVnni) {
+      return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kU8, w), x, as<Ints>(sums)).raw);
+    } else if constexpr (kNarrowSums) {
+      sums += reinterpret_cast<Sums>(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x).raw);
+      asm volatile("" : "+x"(sums));  // Or GCC does all the multiplications first, and spills their results.
+      return sums;
+    } else if constexpr (HWY_ARCH_X86) {
+      const auto signed_x = hn::IfNegativeThenNegOrUndefIfZero(w, x);
+      return sums + reinterpret_cast<Sums>(
+                        widen(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, hn::Abs(w)), signed_x)).raw);
+    } else {
+      return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, w, x, as<Ints>(sums)).raw);
+    }
+  }
+
+  static HWY_INLINE Floats finish(Sums sums) {
+    return hn::ConvertTo(kF32, kNarrowSums ? widen(as<hn::Vec<decltype(kI16)>>(sums)) : as<Ints>(sums));
+  }
+
+  static HWY_INLINE Ints widen(hn::Vec<decltype(kI16)> pairs) {
+    return hn::WidenMulPairwiseAdd(kI32, pairs, hn::Set(kI16, 1));
+  }
+};
+
+InputForm affine_input_form(const StripLayout& layout) {
+  const bool short_runs = QuadDot<4>::kNarrowSums && layout.format == WeightFormat::kAffine4;
+  return short_runs || layout.block_columns % 64 != 0 ? InputForm::kInt8By32 : InputForm::kInt8By64;
+}
+
+struct GroupShape {
+  FloatType scale_type;
+  int code_bytes;
+  int block_bytes;
+  int runs;
+  int run_words;
+};
+
+// A run's products are summed exactly in registers, then scaled and added to the F32 sums in memory.
+template <int Bits>
+struct AffineTile : TileDefaults {
+  using Run = Int8Run;
+  using Dot = QuadDot<Bits>;
+  using Sums = typename Dot::Sums;
+  static constexpr int kQuads = 8 / Bits;  // In a word.
+
+  template <int Height>
+  static HWY_NOINLINE void run(const TileWork<Int8Run>& work, const GroupShape& group) {
+    // One row uses each vector of codes once, so it needs no registers to keep them in.
+    constexpr int kVectors = tile_vectors(Height == 1 ? 1 : Height + Dot::kSpareRows);
+    constexpr int kWidth = kVectors * kLanes;
+    const GroupShape shape = group;
+    const int blocks = work.blocks;
+    const int block_steps = shape.runs * shape.run_words + 1;  // One is for the scales.
+    Prefetcher<4 * kWidth> prefetcher(work, blocks * block_steps * (kStripOutputs / kWidth));
+    if (!work.resumed) std::memset(work.sums, 0, sizeof(float) * Height * kStripOutputs);
+
+    for (int output = 0; output < kStripOutputs; output += kWidth) {
+      float* const sums = work.sums + output;
+      const Int8Run* x = work.input;
+      const std::byte* block = work.weights;
+      for (int b = 0; b < blocks; ++b, block += shape.block_bytes) {
+        const std::byte* words = block + 4 * output;
+        prefetcher.step();
+        for (int run = 0; run < shape.runs; ++run, x += Height) {
+          Sums dots[Height][kVectors];
+          STRETTO_UNROLL
+          for (int r = 0; r < Height; ++r) {
+            STRETTO_UNROLL
+            for (int v = 0; v < kVectors; ++v) dots[r][v] = Sums{};
+          }
+          int word = 0;
+          do {
+            prefetcher.step();
+            add_word(words, x, word, dots);
+            words += kWordRowBytes;
+          } while (++word < shape.run_words);
+          add_run(dots, x, shape.scale_type, block + shape.code_bytes, output, sums);
+        }
+      }
+    }
+  }
+
+  template <int Height, int Vectors>
+  static HWY_INLINE void add_word(const std::byte* words, const Int8Run* x, int word, Sums (&dots)[Height][Vectors]) {
+    STRETTO_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) {
+      Words codes[Vectors];
+      STRETTO_UNROLL
+      for (int v = 0; v < Vectors; ++v) codes[v] = Dot::codes(load_words(words + 4 * v * kLanes), quad);
+      STRETTO_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        int32_t four = 0;
+        std::memcpy(&four, x[r].codes + 4 * (word * kQuads + quad), 4);
+        const Ints inputs = hn::Set(kI32, four);
+        STRETTO_UNROLL
+        for (int v = 0; v < Vectors; ++v) dots[r][v] = Dot::add(dots[r][v], codes[v], inputs);
+      }
+    }
+  }
+
+  template <int Height, int Vectors>
+  static HWY_INLINE void add_run(const Sums (&dots)[Height][Vectors], const Int8Run* x, FloatType type,
+                                 const std::byte* planes, int output, float* sums) {
+    STRETTO_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Floats scales = load_as_floats(type, planes, output + v * kLanes);
+      Floats biases = load_as_floats(type, planes, kStripOutputs + output + v * kLanes);
+      if constexpr (Dot::kOffset != 0) biases = hn::MulAdd(scales, splat(Dot::kOffset), biases);
+      STRETTO_UNROLL
+      for (int r = 0; r < Height; ++r) {
+        float* sum = sums + r * kStripOutputs + v * kLanes;
+        const Floats dot = hn::MulAdd(biases, splat(x[r].code_sum), Dot::finish(dots[r][v]) * scales);
+        store(hn::MulAdd(dot, splat(x[r].scale), load(sum)), sum);
+      }
+    }
+  }
+};
+
+void multiply_affine(const Strip& strip, const std::byte* input, int rows, float* sums) {
+  const StripLayout& layout = strip.layout;
+  const int columns = run_columns(affine_input_form(layout));
+  const GroupShape shape{layout.scale_type, layout.code_bytes(), layout.block_bytes(), layout.block_columns / columns,
+                         columns * value_bits(layout.format) / 32};
+  if (layout.format == WeightFormat::kAffine4) {
+    walk_strip<AffineTile<4>>(strip, {input, rows, shape.runs}, sums, shape);
+  } else {
+    walk_strip<AffineTile<8>>(strip, {input, rows, shape.runs}, sums, shape);
+  }
+}
+
+void quantize(const float* x, int columns, InputForm form, int row, int rows, std::byte* input) {
+  const hn::Rebind<int8_t, decltype(kI32)> narrow;
+  const int size = run_columns(form);
+  const RowRuns<Int8Run> runs(input, columns / size, row, rows);
+  for (int index = 0; index < columns / size; ++index, x += size) {
+    Floats magnitudes = splat(1e-30F);  // Keeps the inverse finite.
+    for (int i = 0; i < size; i += kLanes) magnitudes = hn::Max(magnitudes, hn::Abs(load(x + i)));
+    const float largest = hn::ReduceMax(kF32, magnitudes);
+    const Floats inverse = splat(kMaxInputCode / largest);
+    Int8Run& run = runs[index];
+    Floats sum = hn::Zero(kF32);  // In floats, so that a NaN reaches the result.
+    for (int i = 0; i < size; i += kLanes) {
+      const Floats codes = hn::Round(load(x + i) * inverse);
+      hn::StoreU(hn::DemoteTo(narrow, hn::ConvertInRangeTo(kI32, codes)), narrow, run.codes + i);
+      sum = sum + codes;
+    }
+    run.scale = largest * (1 / kMaxInputCode);
+    run.code_sum = hn::ReduceSum(kF32, sum);
+  }
+}
+
+}  // namespace
+
+void install_affine_product(Kernels& kernels) {
+  kernels.quantize = quantize;
+  kernels.multiply_affine = multiply_affine;
+  kernels.affine_input_form = affine_input_form;
+}
+
+}  // namespace stretto::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,86 @@
+#include <utility>
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/attention/tile.cuh"
+#include "base/error.h"
+
+namespace stretto::cuda {
+namespace {
+
+constexpr int kFoldThreads = 128;
+
+// A thread for every four dimensions of a split query, with the KV heads side by side.
+template <int kChunksInFlight, int kResidentBlocks>  // 0 blocks sets no bound.
+__global__ void __launch_bounds__(kFoldThreads, kResidentBlocks) fold_kernel(AttentionWork work) {
+  release_next_kernel();
+  const SplitQuery split = work.splits[blockIdx.x];
+  const int column = 4 * (blockIdx.y * kFoldThreads + threadIdx.x);
+  const int kv_head = column / work.padded_size;
+  const int position = column % work.padded_size;
+  const int dimension = position / 32 * 32 + position % 16 * 2 + position / 16 % 2 * 4;
+  if (split.partials == 0 || kv_head >= work.kv_heads || dimension >= work.head_size) return;
+  const float* partial = work.partial(split.first_partial, kv_head);
+  const int64_t stride = work.kv_heads * partial_floats(work.padded_size);
+  auto* result = reinterpret_cast<uint2*>(work.result(split.query, kv_head) + dimension);
+
+  await_inputs();
+  SoftmaxState folded;
+  float4 sums = {};
+  for (int first = 0; first < split.partials; first += kChunksInFlight) {
+    SoftmaxState chunks[kChunksInFlight];
+    float4 chunk_sums[kChunksInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kChunksInFlight; ++i, partial += stride) {
+      if (first + i >= split.partials) continue;
+      chunks[i] = *reinterpret_cast<const SoftmaxState*>(partial + work.padded_size);
+      chunk_sums[i] = *reinterpret_cast<const float4*>(partial + position);
+    }
+#pragma unroll
+    for (int i = 0; i < kChunksInFlight; ++i) {
+      const Fold fold(folded, chunks[i]);
+      const float4 part = chunk_sums[i];
+      sums = {fold(sums.x, part.x), fold(sums.y, part.y), fold(sums.z, part.z), fold(sums.w, part.w)};
+    }
+  }
+  *result = normalize(sums, folded);
+}
+
+}  // namespace
+
+void attention(Queue& queue, const Attention& op) {
+  const AttentionPlan& plan = *op.plan;
+  if (plan.row_count == 0 || !(op.q || op.k)) return;
+  if (!op.q) return prepare_heads(queue, op, nullptr);
+  STRETTO_CHECK(plan.item_count > 0 && op.out.element == Element::kBf16);
+  STRETTO_CHECK(reinterpret_cast<uintptr_t>(op.out.data) % 16 == 0 && op.out.stride % 8 == 0);
+
+  const auto [heads, kv_heads, head_size] = plan.shape;
+  const int size = kAttentionTilings[plan.tiling].size;
+  Workspace workspace(queue);
+  auto* queries = workspace.take<uint16_t>(static_cast<size_t>(plan.row_count) * heads * size);
+  auto* partials = workspace.take<float>(static_cast<size_t>(plan.partial_count) * kv_heads * partial_floats(size));
+  const AttentionWork work{.heads = heads,
+                           .kv_heads = kv_heads,
+                           .head_size = head_size,
+                           .padded_size = size,
+                           .query_count = plan.row_count * (heads / kv_heads),
+                           .layer_offset = op.layer_offset,
+                           .rows = plan.rows,
+                           .pages = plan.pages,
+                           .items = plan.items,
+                           .splits = plan.splits,
+                           .queries = queries,
+                           .partials = partials,
+                           .out = op.out};
+  prepare_heads(queue, op, queries);
+  kAttentionTilings[plan.tiling].wgmma ? attend_sm90(queue, plan, work) : attend_sm80(queue, plan, work);
+  if (plan.split_count > 0) {
+    const dim3 grid(plan.split_count, ceil_div(kv_heads * size / 4, kFoldThreads));
+    // The next product cannot start to load its weights until every block has started and left it registers. So where
+    // blocks are many, each must be small.
+    const bool many = std::cmp_greater(grid.x * grid.y, queue.device().multiprocessors);
+    queue.launch("fold_chunks", many ? fold_kernel<4, 12> : fold_kernel<16, 0>, grid, kFoldThreads, 0, work);
+  }
+}
+
+}  // namespace stretto::cuda

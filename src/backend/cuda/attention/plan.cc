@@ -1,0 +1,243 @@
+#include "backend/cuda/attention/plan.h"
+
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <new>
+#include <vector>
+
+#include "backend/cuda/attention/attention.h"
+#include "base/error.h"
+
+namespace stretto::cuda {
+namespace {
+
+// Tiles that would need more run unsplit. 32 rows of an 8B model stay below it up to a million keys.
+constexpr size_t kMaxPartialBytes = size_t{256} << 20;
+
+// What the launch that folds costs, in steps.
+constexpr int kFoldSteps = 3;
+
+// A multiprocessor runs two blocks. Items fall a little short of half its work, since they end with a whole chunk.
+constexpr double kItemShare = 0.475;
+
+// A tile's `path_base` until its segment has had a row with a path.
+constexpr int kNoTree = -1;
+constexpr int kMaxPathSlots = std::numeric_limits<decltype(KeyRow::path)>::digits;
+
+int choose_tiling(const AttentionShape& shape, bool hopper) {
+  const auto* tiling = std::ranges::find_if(kAttentionTilings, [&](const AttentionTiling& candidate) {
+    return candidate.size >= shape.head_size && (hopper || !candidate.wgmma);
+  });
+  STRETTO_CHECK(tiling != std::end(kAttentionTilings));
+  return static_cast<int>(tiling - kAttentionTilings);
+}
+
+size_t slot_bytes(const AttentionTiling& tiling) { return tiling.size * sizeof(uint16_t); }
+
+int count_chunks(int lo, int hi) {
+  int chunks = 0;
+  for (int key = lo; key < hi; key = chunk_end(key)) ++chunks;
+  return chunks;
+}
+
+// Whether one row's keys lie where the other's do, as far as both go.
+bool same_slots(uint64_t path, uint64_t other) {
+  const auto [shorter, longer] = std::minmax(path, other);
+  return shorter == longer || (shorter != 0 && (longer & (2 * std::bit_floor(shorter) - 1)) == shorter);
+}
+
+// Its rows' ranges leave no gap, since a slot that nobody sees may hold NaN.
+bool can_join(const AttentionItem& item, int query, int lo, int hi) {
+  return item.first_query + item.queries == query && lo <= item.hi && item.lo <= hi;
+}
+
+void join(AttentionItem& item, int queries, int lo, int hi) {
+  item.queries += queries;
+  item.lo = std::min(item.lo, lo);
+  item.hi = std::max(item.hi, hi);
+}
+
+class Planner {
+ public:
+  Planner(const AttentionShape& shape, bool hopper, std::span<const KeyRow> rows)
+      : plan_{.shape = shape, .tiling = choose_tiling(shape, hopper)},
+        tiling_(kAttentionTilings[plan_.tiling]),
+        rows_(rows),
+        group_(shape.heads / shape.kv_heads) {}
+
+  void add_segment(const KeySegment& segment) {
+    STRETTO_CHECK(plan_.row_count + segment.rows <= std::ssize(rows_));
+    const size_t first_tile = tiles_.size();
+    int tree_base = kNoTree;
+    for (const KeyRow& row : rows_.subspan(plan_.row_count, segment.rows)) {
+      STRETTO_CHECK(row.slot < std::ssize(segment.pages) * kPageSlots);
+      std::byte* page = row.slot < 0 ? nullptr : segment.pages[row.slot / kPageSlots];
+      slots_.push_back(page == nullptr ? nullptr : page + row.slot % kPageSlots * slot_bytes(tiling_));
+      if (row.path != 0) tree_base = row.hi - std::popcount(row.path);
+      if (row.lo < row.hi) add_queries(row, tree_base, first_tile);
+      ++plan_.row_count;
+    }
+    add_pages(segment.pages, std::span(tiles_).subspan(first_tile));
+  }
+
+  // A tile is split when one block would take much longer over it than the GPU needs for everything. The fuller the
+  // tile, the more its partials cost.
+  void assign_blocks(int multiprocessors) {
+    const double item_load = static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / multiprocessors;
+    double fair_steps = 0;
+    for (const AttentionItem& tile : tiles_) fair_steps += steps(tile) * item_load;
+    // A tree's node costs up to a turn. Tails take as many paths as leaves one tail for each multiprocessor.
+    const auto nodes = std::ranges::count_if(rows_, [](const KeyRow& row) { return row.path != 0; });
+    const double fair_turns = static_cast<double>(nodes) * item_load;
+    tail_paths_ = std::min(static_cast<int>(std::ceil(fair_turns)), kMaxTailPaths);
+    for (const AttentionItem& tile : tiles_) {
+      const double slack = 1.25 + static_cast<double>(tile.queries) / tiling_.tile_queries;
+      const bool split = steps(tile) > slack * fair_steps + kFoldSteps && can_split(tile);
+      if (split || tile.path_base != kNoTree) {
+        add_in_parts(tile, split, kItemShare * fair_steps);
+      } else {
+        items_.push_back(tile);
+      }
+    }
+    std::ranges::stable_sort(items_, std::greater(), [&](const AttentionItem& item) { return steps(item); });
+  }
+
+  AttentionPlan stage(Queue& queue) {
+    plan_.item_count = pad(items_);
+    plan_.split_count = pad(splits_);
+    plan_.rows = queue.stage(rows_);
+    plan_.slots = queue.stage<std::byte*>(slots_);
+    plan_.pages = queue.stage<const std::byte*>(pages_);
+    plan_.items = queue.stage<AttentionItem>(items_);
+    plan_.splits = queue.stage<SplitQuery>(splits_);
+    return plan_;
+  }
+
+ private:
+  template <class T>
+  static int pad(std::vector<T>& list) {
+    if (!list.empty()) list.resize(std::bit_ceil(list.size()));
+    return static_cast<int>(list.size());
+  }
+
+  int steps(const AttentionItem& item) const {
+    return ceil_div(item.hi, tiling_.step_keys) - item.lo / tiling_.step_keys;
+  }
+
+  void add_queries(const KeyRow& row, int tree_base, size_t first_tile) {
+    const int end = (plan_.row_count + 1) * group_;
+    for (int query = end - group_; query < end;) {
+      if (tiles_.size() == first_tile || tiles_.back().queries == tiling_.tile_queries ||
+          tiles_.back().path_base != tree_base || !can_join(tiles_.back(), query, row.lo, row.hi)) {
+        tiles_.push_back({.first_query = query, .lo = row.lo, .hi = row.hi, .path_base = tree_base});
+      }
+      const int taken = std::min(end - query, tiling_.tile_queries - tiles_.back().queries);
+      join(tiles_.back(), taken, row.lo, row.hi);
+      query += taken;
+    }
+  }
+
+  // Lists the pages of every step that the tiles take, even where a step reaches past the sequence.
+  void add_pages(std::span<std::byte* const> pages, std::span<AttentionItem> tiles) {
+    if (tiles.empty()) return;
+    const int lo = std::ranges::min(tiles, {}, &AttentionItem::lo).lo;
+    const int tree_end = tiles.back().path_base == kNoTree ? 0 : tiles.back().path_base + kMaxPathSlots;
+    const int hi = std::max(std::ranges::max(tiles, {}, &AttentionItem::hi).hi, tree_end);
+    const int first = lo / tiling_.step_keys * tiling_.step_keys / kPageSlots;
+    const int end = round_up(hi, tiling_.step_keys) / kPageSlots;
+    for (AttentionItem& tile : tiles) tile.page_base = static_cast<int>(pages_.size()) - first;
+    for (int page = first; page < end; ++page) pages_.push_back(page < std::ssize(pages) ? pages[page] : nullptr);
+  }
+
+  bool can_split(const AttentionItem& tile) const {
+    const size_t chunks = count_chunks(tile.lo, tile.hi);
+    const size_t partials = (plan_.partial_count + chunks * tile.queries) * plan_.shape.kv_heads;
+    return chunks > 1 && partials * partial_floats(tiling_.size) * sizeof(float) <= kMaxPartialBytes;
+  }
+
+  // The chunks that the queries share, and then a tree's tails. Starting a block costs about a step, so each item of a
+  // split tile takes chunks until it has `least_steps`.
+  void add_in_parts(AttentionItem tile, bool split, double least_steps) {
+    const int shared_end = tile.path_base == kNoTree ? tile.hi : std::min(chunk_start(tile.path_base), tile.hi);
+    const int shared_chunks = count_chunks(tile.lo, shared_end);
+    const int shared_partials = split ? shared_chunks : std::min(shared_chunks, 1);
+    tile.outcome = split ? Outcome::kPartialPerChunk : Outcome::kOnePartial;
+    tile.first_partial = plan_.partial_count;
+    tile.partial_stride = shared_partials + count_chunks(shared_end, tile.hi);
+    plan_.partial_count += tile.queries * tile.partial_stride;
+    for (int i = 0; i < tile.queries; ++i) {
+      splits_.push_back({tile.first_query + i, tile.first_partial + i * tile.partial_stride, shared_partials});
+    }
+
+    for (AttentionItem item = tile; item.lo < shared_end; item.lo = item.hi) {
+      item.hi = item.lo;
+      do {
+        item.hi = std::min(chunk_end(item.hi), shared_end);
+      } while (item.hi < shared_end && (!split || steps(item) < least_steps));
+      items_.push_back(item);
+      item.first_partial += count_chunks(item.lo, item.hi);
+    }
+    if (shared_end < tile.hi) add_tails(tile, shared_end, std::span(splits_).last(tile.queries));
+  }
+
+  // Whether the tail has a turn for a query on `path`, or room for one.
+  bool has_turn(const AttentionItem& tail, uint64_t path) const {
+    if (tail.path_count == 0 || path == 0) return tail.path_count == 0 && path == 0;
+    return tail.path_count < tail_paths_ || same_slots(tail.paths[tail.path_count - 1], path);
+  }
+
+  // Neighbouring queries on one path share a turn.
+  void add_tails(const AttentionItem& tile, int first_key, std::span<SplitQuery> queries) {
+    const size_t first_tail = items_.size();
+    for (const SplitQuery& query : queries) {
+      const KeyRow& row = rows_[query.query / group_];
+      const int lo = std::max(row.lo, first_key);
+      if (lo >= row.hi) continue;
+      if (items_.size() == first_tail || !has_turn(items_.back(), row.path) ||
+          !can_join(items_.back(), query.query, lo, row.hi)) {
+        items_.push_back({query.query, 0, lo, row.hi, tile.page_base, Outcome::kPartialPerChunk,
+                          query.first_partial + query.partials, tile.partial_stride, tile.path_base});
+      }
+      AttentionItem& tail = items_.back();
+      join(tail, 1, lo, row.hi);
+      if (row.path == 0) continue;
+      if (tail.path_count == 0 || !same_slots(tail.paths[tail.path_count - 1], row.path)) ++tail.path_count;
+      tail.paths[tail.path_count - 1] |= row.path;
+      tail.path_ends[tail.path_count - 1] = static_cast<uint8_t>(tail.queries);
+    }
+    for (const AttentionItem& tail : std::span(items_).subspan(first_tail)) {
+      for (SplitQuery& query : queries.subspan(tail.first_query - tile.first_query, tail.queries)) {
+        query.partials += count_chunks(tail.lo, tail.hi);
+      }
+    }
+  }
+
+  AttentionPlan plan_;
+  AttentionTiling tiling_;
+  std::span<const KeyRow> rows_;
+  int group_;
+  int tail_paths_ = 0;
+  std::vector<std::byte*> slots_;
+  std::vector<const std::byte*> pages_;
+  std::vector<AttentionItem> tiles_;
+  std::vector<AttentionItem> items_;
+  std::vector<SplitQuery> splits_;
+};
+
+}  // namespace
+
+size_t page_layer_bytes(const AttentionShape& shape) {
+  return slot_bytes(kAttentionTilings[choose_tiling(shape, false)]) * kPageSlots * 2 * shape.kv_heads;
+}
+
+const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KeySegment> segments,
+                                    std::span<const KeyRow> rows) {
+  Planner planner(shape, queue.device().hopper, rows);
+  for (const KeySegment& segment : segments) planner.add_segment(segment);
+  planner.assign_blocks(queue.device().multiprocessors);
+  const AttentionPlan plan = planner.stage(queue);
+  return new (queue.stage_block(sizeof(AttentionPlan)).host) AttentionPlan(plan);
+}
+
+}  // namespace stretto::cuda

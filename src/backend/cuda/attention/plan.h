@@ -1,0 +1,110 @@
+// How attention is cut into work for thread blocks.
+//
+// A *query* is one head of one row, numbered row * group + (head within its group) for each KV head. A block takes a
+// *tile* of consecutive queries through the keys, a *step* at a time. Steps make up *chunks*; both are fixed by
+// absolute position, and they alone decide a query's arithmetic. Either one block runs all of a tile's chunks and folds
+// them itself, or the tile is *split*: each chunk leaves a *partial* result, and a later kernel folds those.
+//
+// The nodes of a draft tree share their tile up to the chunk that holds the tree's base. From there a few paths
+// make an item of their own, a *tail*. It takes each step that reaches past the base once for each path, in a *turn*
+// that gathers the path's keys to where they would lie in a chain and hides the step from the other paths' queries.
+//
+// In a page, a layer is [kv_heads][K, V][kPageSlots][padded head size] of BF16. V has each run of 32 dimensions
+// transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8 neighbouring dimensions.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/attention.h"
+#include "backend/cuda/runtime/queue.h"
+
+namespace stretto {
+namespace cuda {
+
+struct AttentionTiling {
+  int size;    // Of a head, padded with zeros.
+  bool wgmma;  // Or else mma.sync.
+  int tile_queries;
+  int step_keys;
+  int stages;  // Steps of K or of V that shared memory holds; even.
+
+  // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. With wgmma the slices go to
+  // different blocks, which all compute the logits; otherwise to warps of one block, which each compute a part.
+  constexpr int slice_size() const { return std::min(size, 128); }
+  constexpr int slices() const { return size / slice_size(); }
+  constexpr int blocks_per_head() const { return wgmma ? slices() : 1; }
+};
+
+// A shape takes the first that is large enough and that the device can run.
+inline constexpr AttentionTiling kAttentionTilings[] = {
+    {64, true, 64, 64, 4},  {64, false, 64, 64, 4},  {128, true, 64, 64, 4}, {128, false, 64, 64, 4},
+    {256, true, 64, 64, 4}, {256, false, 32, 32, 4}, {512, true, 64, 64, 4}, {512, false, 32, 32, 2},
+};
+
+// The size of the chunk that holds `key`, which starts on a multiple of it. Chunks grow with the root of the position:
+// short contexts need many of them to fill the GPU, and long ones would spend their bandwidth on partials.
+constexpr int chunk_keys(int key) {
+  const int octave = std::bit_width(static_cast<unsigned>(key));
+  return 1 << std::max(7, octave / 2 + 3);
+}
+
+constexpr int chunk_start(int key) { return key & -chunk_keys(key); }
+constexpr int chunk_end(int key) { return chunk_start(key) + chunk_keys(key); }
+
+enum class Outcome : int32_t { kResults, kOnePartial, kPartialPerChunk };
+
+inline constexpr int kMaxTailPaths = 4;
+
+// The work of one block, for each KV head: some or all chunks of a tile.
+struct alignas(16) AttentionItem {
+  int32_t first_query = 0;
+  int32_t queries = 0;  // 0 pads the list.
+  int32_t lo = 0;       // Every key in [lo, hi) is seen by one of the queries.
+  int32_t hi = 0;
+  int32_t page_base = 0;  // The sequence's page i is AttentionPlan::pages[page_base + i].
+  Outcome outcome = Outcome::kResults;
+  int32_t first_partial = 0;
+  int32_t partial_stride = 0;  // From query to query; one query's partials follow one another.
+  int32_t path_base = 0;
+  int32_t path_count = 0;                 // 0 if every key lies in its own slot.
+  uint8_t path_ends[kMaxTailPaths] = {};  // Each path has the item's queries up to here.
+  uint64_t paths[kMaxTailPaths] = {};     // As in KeyRow.
+
+  constexpr int turns(int step_end) const { return path_count > 1 && step_end > path_base ? path_count : 1; }
+};
+
+struct alignas(16) SplitQuery {
+  int32_t query = 0;
+  int32_t first_partial = 0;
+  int32_t partials = 0;  // 0 pads the list.
+};
+
+// A partial is a padded head of sums, then the largest logit and the total weight, padded to a memory sector.
+constexpr int partial_floats(int size) { return size + 8; }
+
+// Writes `queries`, [kv_heads, queries, padded size] of BF16 scaled to give logits in base 2, and the rows' keys and
+// values.
+void prepare_heads(Queue& queue, const Attention& op, uint16_t* queries);
+
+}  // namespace cuda
+
+// Its pointers are to staged memory. Lists are padded to a power of two, so that grids seldom change.
+class AttentionPlan {
+ public:
+  AttentionShape shape;
+  int tiling = 0;  // In kAttentionTilings.
+  int row_count = 0;
+  int item_count = 0;
+  int split_count = 0;
+  int partial_count = 0;  // For each KV head.
+  const KeyRow* rows = nullptr;
+  std::byte* const* slots = nullptr;  // Each row's K in layer 0 and KV head 0, or null.
+  const std::byte* const* pages = nullptr;
+  const cuda::AttentionItem* items = nullptr;
+  const cuda::SplitQuery* splits = nullptr;
+};
+
+}  // namespace stretto

@@ -1,0 +1,39 @@
+// Products of rows with packed weights.
+#pragma once
+
+#include "backend/cuda/matmul/matrix.h"
+#include "backend/cuda/runtime/queue.h"
+#include "backend/ops.h"
+
+namespace stretto::cuda {
+
+// Whether products can read `x`.
+bool is_aligned_operand(const Rows& x);
+
+// PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
+int choose_splits(const Device& device, const PackedMatrix& weights);
+
+void matmul(Queue& queue, const Matmul& op);
+
+// Some rows that are multiplied with one matrix of a bank.
+struct RowGroup {
+  int matrix = 0;
+  int first_row = 0;
+  int rows = 0;
+};
+
+// A list of groups that an earlier kernel writes.
+struct RowGroups {
+  const RowGroup* groups = nullptr;
+  const int* count = nullptr;
+  int capacity = 0;
+  int max_rows = 0;      // In a group; a result of `group_rows`.
+  bool settled = false;  // Whether an earlier product has waited for the list, so that this one need not.
+};
+
+// The limit on a group's rows that suits matrices that get about `typical_rows` each.
+int group_rows(const Device& device, int typical_rows);
+
+void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out);
+
+}  // namespace stretto::cuda

@@ -1,0 +1,78 @@
+#include "backend/cuda/runtime/queue.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "backend/cuda/runtime/launcher.h"
+#include "backend/cuda/runtime/ptx.cuh"
+#include "base/error.h"
+
+namespace stretto::cuda {
+namespace {
+
+constexpr size_t kFirstStagingBytes = 1 << 20;
+constexpr size_t kFirstWorkspaceBytes = 16 << 20;
+constexpr int kPublishThreads = 256;
+
+// Writing straight to the host saves the wait for a copy engine.
+__global__ void publish_kernel(const uint32_t* scores, uint32_t* host, int words) {
+  begin_kernel();
+  const int index = blockIdx.x * kPublishThreads + threadIdx.x;
+  if (index < words) host[index] = scores[index];
+}
+
+}  // namespace
+
+Queue::Queue(Device device, bool profile)
+    : device_(std::move(device)),
+      launcher_(std::make_unique<Launcher>(device_, profile)),
+      staging_(kFirstStagingBytes, true),
+      workspace_(kFirstWorkspaceBytes, false),
+      counters_(allocate_device(kCounters * sizeof(int))),
+      scores_(allocate_device(kMaxScores * sizeof(Score))),
+      host_scores_(allocate_pinned(kMaxScores * sizeof(Score))) {
+  check(cudaMemsetAsync(counters(), 0, kCounters * sizeof(int), stream()), "clear memory");
+}
+
+Queue::~Queue() = default;
+
+cudaStream_t Queue::stream() const { return launcher_->stream(); }
+
+Arena::Block Queue::stage_block(size_t bytes) { return staging_.take(std::bit_ceil(bytes)); }
+
+Score* Queue::claim_scores(int first, int count) {
+  if (first + count > kMaxScores) reject("a pass wants {} scores; the GPU holds {}", first + count, kMaxScores);
+  score_count_ = std::max(score_count_, first + count);
+  return reinterpret_cast<Score*>(scores_.get()) + first;
+}
+
+std::span<const Score> Queue::finish() {
+  const std::span results(reinterpret_cast<const Score*>(host_scores_.get()), score_count_);
+  if (const int words = static_cast<int>(results.size_bytes() / sizeof(uint32_t)); words > 0) {
+    launch("publish scores", publish_kernel, ceil_div(words, kPublishThreads), kPublishThreads, 0,
+           reinterpret_cast<const uint32_t*>(scores_.get()), reinterpret_cast<uint32_t*>(host_scores_.get()), words);
+  }
+  try {
+    staging_.upload(stream());
+    launcher_->submit(launches_);
+    check(cudaStreamSynchronize(stream()), "run a pass");  // Spins, unless the process has asked CUDA not to.
+  } catch (...) {
+    // Half an op may have run.
+    cudaMemsetAsync(counters(), 0, kCounters * sizeof(int), stream());
+    cudaStreamSynchronize(stream());
+    abandon();
+    throw;
+  }
+  abandon();
+  return results;
+}
+
+void Queue::abandon() noexcept {
+  launches_.clear();
+  staging_.reset();
+  workspace_.reset();
+  score_count_ = 0;
+}
+
+}  // namespace stretto::cuda

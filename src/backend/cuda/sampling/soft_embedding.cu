@@ -1,0 +1,237 @@
+// Soft embeddings of wide beliefs, and their product for sm_80.
+#include <algorithm>
+
+#include "backend/cuda/matmul/weight_formats.cuh"
+#include "backend/cuda/sampling/rows.cuh"
+#include "backend/cuda/sampling/soft_embedding.h"
+
+namespace stretto::cuda {
+namespace {
+
+// A warp takes this many rows and columns.
+constexpr int kWarpTile = 64;
+constexpr int kThreads = kMaxTileRows / kWarpTile * (kBeliefColumns / kWarpTile) * kWarpSize;
+constexpr int kStepTokens = 32;
+constexpr int kGroupSteps = kGroupTokens / kStepTokens;
+constexpr int kStages = 4;
+constexpr int kShareRowBytes = kStepTokens * 2;
+constexpr int kShareBytes = kMaxTileRows * kShareRowBytes;
+constexpr int kWeightRowBytes = kBeliefColumns * 2;
+constexpr int kStageBytes = kShareBytes + kStepTokens * kWeightRowBytes;
+static_assert(kStages * kStageBytes <= kPortableSharedBytes && kGroupTokens == kTileRows);
+
+// Where the 16 bytes `piece` of a row lie, so that eight rows cover all banks.
+__device__ int share_offset(int row, int piece) { return row * kShareRowBytes + (piece ^ row / 2 % 4) * 16; }
+__device__ int weight_offset(int token, int piece) { return token * kWeightRowBytes + (piece ^ token % 8) * 16; }
+
+__device__ void store_shares(const BeliefProduct& product, int row, unsigned first_token,
+                             const float (&p)[kLaneTokens]) {
+  if (product.wgmma) {
+    std::byte* step = product.shares + static_cast<int64_t>(first_token / kBlockColumns) * product.rows * kRowBytes;
+#pragma unroll
+    for (int parity = 0; parity < 2; ++parity) {
+      const int place = operand_row(first_token % kBlockColumns + parity);
+      *reinterpret_cast<uint32_t*>(step + swizzled(row, place / 8) + place % 8 * 2) =
+          pack_bf16(p[parity], p[parity + 2]);
+    }
+  } else {
+    std::byte* step = product.shares + static_cast<int64_t>(first_token / kStepTokens) * product.rows * kShareRowBytes;
+    *reinterpret_cast<uint2*>(step + share_offset(row, first_token % kStepTokens / 8) + first_token % 8 * 2) = {
+        pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3])};
+  }
+}
+
+__global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTile tile, BeliefProduct product) {
+  release_next_kernel();
+  const int row = product.tile_rows[blockIdx.y];
+  const RowReader reader(tile, row);
+  await_inputs();
+  const int first_group = slice_of_warp() * kSliceGroups;
+  const Belief belief = tile.beliefs[row];
+  const float inverse = 1 / belief.total;
+  float4 fetched[kSliceGroups];
+#pragma unroll
+  for (int i = 0; i < kSliceGroups; ++i) fetched[i] = reader.fetch(first_group + i);
+#pragma unroll
+  for (int i = 0; i < kSliceGroups; ++i) {
+    if (first_group + i >= tile.groups) return;
+    const LaneValues z = reader.logits(first_group + i, fetched[i]);
+    float p[kLaneTokens];
+#pragma unroll
+    for (int j = 0; j < kLaneTokens; ++j) {
+      const float share = Weight(z.values[j], belief.largest, reader.request.belief_sharpness).value * inverse;
+      p[j] = rank(ordered(z.values[j]), z.first + j) >= belief.floor ? share * row_scale(product.head, z.first + j) : 0;
+    }
+    store_shares(product, blockIdx.y, z.first, p);
+  }
+}
+
+// Starts to fill `stage` for `step`. Quantized weights are decoded on the way, from L2.
+template <Packing kPacking>
+__device__ __forceinline__ void request(const BeliefProduct& product, int step, std::byte* stage) {
+  const std::byte* shares = product.shares + static_cast<int64_t>(step) * product.rows * kShareRowBytes;
+#pragma unroll
+  for (int first = 0; first < kShareBytes; first += kThreads * 16) {
+    const int at = first + threadIdx.x * 16;
+    if (at < product.rows * kShareRowBytes) copy_async(shared_address(stage) + at, shares + at);
+  }
+
+  constexpr int kPieces = kBeliefColumns / 8;
+  constexpr int kTokensAtOnce = kThreads / kPieces;
+  const PackedMatrix& head = product.head;
+  const int piece = threadIdx.x % kPieces;
+  const int block_index =
+      min(static_cast<int>(blockIdx.x) * (kBeliefColumns / kBlockColumns) + piece / 8, head.blocks - 1);
+  const int64_t tile_bytes = static_cast<int64_t>(head.blocks) * head.block_bytes;
+  const std::byte* block = head.data + step / kGroupSteps * tile_bytes + block_index * head.block_bytes;
+  uint4 decoded[kStepTokens / kTokensAtOnce];
+#pragma unroll
+  for (int i = 0; i < kStepTokens / kTokensAtOnce; ++i) {
+    const int token = i * kTokensAtOnce + threadIdx.x / kPieces;
+    const int row = step % kGroupSteps * kStepTokens + token;
+    if constexpr (kPacking == Packing::kBf16) {
+      copy_async(shared_address(stage) + kShareBytes + weight_offset(token, piece),
+                 block + step % kGroupSteps * kStepTokens * kRowBytes + swizzled(operand_row(token), piece % 8));
+    } else {
+      decoded[i] = decode_chunk<kPacking>(head, block, row, piece % 8);
+    }
+  }
+  if constexpr (kPacking != Packing::kBf16) {
+#pragma unroll
+    for (int i = 0; i < kStepTokens / kTokensAtOnce; ++i) {
+      const int token = i * kTokensAtOnce + threadIdx.x / kPieces;
+      *reinterpret_cast<uint4*>(stage + kShareBytes + weight_offset(token, piece)) = decoded[i];
+    }
+  }
+
+  constexpr int kTilesAhead = 2;
+  const int line = (threadIdx.x / kPieces * 8 + piece % 8) * 128;
+  if (step % kGroupSteps == 0 && step / kGroupSteps + kTilesAhead < head.tiles && line < head.block_bytes) {
+    prefetch_to_l2(block + kTilesAhead * tile_bytes + line);
+  }
+}
+
+// A warp's operands for 16 tokens.
+struct Operands {
+  uint32_t shares[kWarpTile / 16][4];
+  uint32_t weights[kWarpTile / 16][4];
+
+  __device__ void load(uint32_t stage, int half, int first_row, int first_column) {
+    const unsigned lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < kWarpTile / 16; ++i) {
+      load_matrices(shares[i],
+                    stage + (first_row + i * 16) * kShareRowBytes + share_offset(lane % 16, 2 * half + lane / 16));
+      load_matrices_transposed(weights[i], stage + kShareBytes + half * 16 * kWeightRowBytes + first_column * 2 +
+                                               weight_offset(lane % 16, 2 * i + lane / 16));
+    }
+  }
+
+  __device__ void multiply(float (&sums)[kWarpTile / 16][kWarpTile / 8][4]) const {
+#pragma unroll
+    for (int i = 0; i < kWarpTile / 16; ++i) {
+#pragma unroll
+      for (int j = 0; j < kWarpTile / 8; ++j)
+        mma(sums[i][j], shares[i], weights[j / 2][j % 2 * 2], weights[j / 2][j % 2 * 2 + 1]);
+    }
+  }
+};
+
+template <Packing kPacking>
+__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ BeliefProduct product) {
+  extern __shared__ uint4 shared[];
+  begin_kernel();
+  const int warp = threadIdx.x / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  const int first_row = warp / 2 * kWarpTile;
+  const int first_column = warp % 2 * kWarpTile;
+  const bool active = first_row < product.rows;
+  const unsigned first_step = blockIdx.y * product.run_groups * kGroupSteps;
+  const unsigned end_step = min((blockIdx.y + 1) * product.run_groups, product.head.tiles) * kGroupSteps;
+  const auto stage = [&](unsigned step) { return reinterpret_cast<std::byte*>(shared) + step % kStages * kStageBytes; };
+  const auto advance = [&](unsigned step) {
+    if (step < end_step) request<kPacking>(product, step, stage(step));
+    commit_copies();
+  };
+
+#pragma unroll 1
+  for (int i = 0; i < kStages - 1; ++i) advance(first_step + i);
+  await_copies<kStages - 2>();
+  __syncthreads();
+  float sums[kWarpTile / 16][kWarpTile / 8][4] = {};
+  Operands operands[2];
+  operands[0].load(shared_address(stage(first_step)), 0, first_row, first_column);
+  // Of the two warps that share a tensor core, one makes its requests while the other multiplies.
+  const bool requests_first = warp >= kThreads / kWarpSize / 2;
+#pragma unroll 1
+  for (unsigned step = first_step; step < end_step; ++step) {
+    if (requests_first) advance(step + kStages - 1);
+    if (active) {
+      operands[1].load(shared_address(stage(step)), 1, first_row, first_column);
+      operands[0].multiply(sums);
+    }
+    if (!requests_first) advance(step + kStages - 1);
+    await_copies<kStages - 2>();
+    __syncthreads();
+    if (active) {
+      operands[0].load(shared_address(stage(step + 1)), 0, first_row, first_column);
+      operands[1].multiply(sums);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kWarpTile / 8; ++i) {
+    const int row = first_row + i * 8 + lane / 4;
+    if (row >= product.rows) return;
+    float* to = product.sums + (static_cast<int64_t>(blockIdx.y) * product.rows + row) * product.padded_columns +
+                blockIdx.x * kBeliefColumns + first_column + lane % 4 * 2;
+#pragma unroll
+    for (int j = 0; j < kWarpTile / 8; ++j) {
+      *reinterpret_cast<float2*>(to + j * 8) = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
+    }
+  }
+}
+
+__global__ void add_runs_kernel(const RowRequest* requests, BeliefProduct product) {
+  begin_kernel();
+  const int row = blockIdx.y;
+  const int column = blockIdx.x * kThreads + threadIdx.x;
+  if (column >= product.head.inputs) return;
+  float sum = 0;
+  for (int64_t run = 0; run < product.runs; ++run)
+    sum += product.sums[(run * product.rows + row) * product.padded_columns + column];
+  requests[product.tile_rows[row]].soft_embedding[column] = sum;
+}
+
+}  // namespace
+
+void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& head, std::span<const int32_t> rows) {
+  const int column_tiles = ceil_div(head.inputs, kBeliefColumns);
+  const int run_groups = ceil_div(head.tiles, std::max(1, queue.device().multiprocessors / column_tiles));
+  const int runs = ceil_div(head.tiles, run_groups);
+  Workspace workspace(queue);
+  const BeliefProduct product{
+      .head = head,
+      .tile_rows = queue.stage(rows),
+      .rows = static_cast<int>(rows.size()),
+      .run_groups = run_groups,
+      .runs = runs,
+      .padded_columns = column_tiles * kBeliefColumns,
+      .wgmma = queue.device().hopper,
+      .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
+      .sums = workspace.take<float>(rows.size() * runs * column_tiles * kBeliefColumns)};
+  queue.launch("belief_shares", share_kernel, dim3(ceil_div(tile.slices, kSliceWarps), product.rows),
+               kSliceWarps * kWarpSize, 0, tile, product);
+  const dim3 grid(column_tiles, runs);
+  if (product.wgmma) {
+    multiply_beliefs_sm90(queue, product, grid);
+  } else {
+    const auto kernel = with_packing(
+        head.packing, [&]<Packing kPacking>() -> void (*)(BeliefProduct) { return product_kernel<kPacking>; });
+    queue.launch("belief_product", kernel, grid, kThreads, kStages * kStageBytes, product);
+  }
+  queue.launch("belief_add_runs", add_runs_kernel, dim3(ceil_div(head.inputs, kThreads), product.rows), kThreads, 0,
+               tile.requests, product);
+}
+
+}  // namespace stretto::cuda

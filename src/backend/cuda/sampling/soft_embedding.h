@@ -1,0 +1,29 @@
+// The product of wide beliefs with the head. It sums over the head's rows, in runs that depend on the head alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cuda/sampling/tile.h"
+
+namespace stretto::cuda {
+
+// A block takes every row, this many columns and one run of tokens.
+inline constexpr int kBeliefColumns = 128;
+
+struct BeliefProduct {
+  PackedMatrix head;
+  const int32_t* tile_rows;  // [rows].
+  int rows;
+  int run_groups;
+  int runs;
+  int padded_columns;
+  bool wgmma;
+  std::byte* shares;  // The probabilities as BF16, [steps, rows, a step's tokens], laid out as in shared memory.
+  float* sums;        // [runs, rows, padded_columns].
+};
+
+// A step is 64 tokens, in the order of the head's rows in a block of BF16, with the 128-byte swizzle.
+void multiply_beliefs_sm90(Queue& queue, const BeliefProduct& product, dim3 grid);
+
+}  // namespace stretto::cuda

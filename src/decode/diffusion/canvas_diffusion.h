@@ -1,0 +1,74 @@
+// DiffusionGemma's outer loop: the encoder reads the sequence, a denoiser refines a canvas of random tokens after it,
+// and the canvas is emitted whole. A new decoder on the same sequence therefore starts the same canvas again.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "decode/decoder.h"
+#include "decode/diffusion/guide.h"
+
+namespace stretto {
+
+class CanvasDecoder : public Decoder {
+ public:
+  CanvasDecoder(const DecodeContext& context, Sequence& sequence);
+
+  void plan(Plan& plan, int prefill_rows) final;
+  void take(std::span<const Score> scores) final;
+
+ protected:
+  // What a denoiser supplies. `denoise` follows a pass, with `beliefs_` and `step_` brought up to date. It returns 0 to
+  // go on, or else how many of `result_` to emit.
+  virtual void start_canvas() = 0;
+  virtual float belief_temperature(int step) const = 0;
+  virtual int belief_top_k() const { return 0; }
+  virtual int denoise() = 0;
+
+  int size() const { return static_cast<int>(canvas_.size()); }
+
+  // The noise of the present step for one row.
+  void renoise(int row);
+
+  // Sets `chosen_` to the scored rows by rising entropy, and returns how many of them fit under the entropy bound.
+  int rank_by_entropy();
+
+  // Whether the best tokens have held for long enough, at a low mean entropy. Call it once per step, on all rows.
+  bool is_stable();
+
+  // Makes the best token of each of the first `count` rows its result, and returns `count`.
+  int settle_on_best(int count);
+
+  const CanvasSettings& settings_;
+  int step_ = 0;                // Passes so far over this canvas.
+  std::vector<Token> canvas_;   // The next pass's input.
+  std::vector<int> forward_;    // The rows that go through the layers, ascending.
+  std::vector<int> scored_;     // Those of them that go through the head.
+  std::vector<Score> beliefs_;  // For each row, from the last pass that scored it.
+  std::vector<Score> result_;
+  std::vector<DraftCell> cells_;
+  std::vector<int> chosen_;
+
+ private:
+  void begin();
+  void plan_step(Plan& plan);
+  bool steering() const { return guide_ && guide_->steering(); }
+
+  // Each returns how many of `result_` to emit, as `denoise` does. `steer` takes its place once the guide steers.
+  int steer();
+  int follow_grammar(const std::function<bool(int row)>& is_settled);
+
+  HiddenRows soft_embeddings_;     // The self-conditioning of each row.
+  std::vector<bool> conditioned_;  // Whether a row has one.
+  std::vector<Token> previous_best_;
+  int stable_steps_ = 0;
+  std::optional<Guide> guide_;
+  int restarted_at_ = 0;  // The step at which the open rows were last all noise.
+};
+
+std::unique_ptr<Decoder> make_standard_denoiser(const DecodeContext& context, Sequence& sequence);
+std::unique_ptr<Decoder> make_turbo_denoiser(const DecodeContext& context, Sequence& sequence);
+
+}  // namespace stretto

@@ -1,0 +1,198 @@
+#include "decode/diffusion/masked_diffusion.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "decode/diffusion/guide.h"
+
+namespace stretto {
+namespace {
+
+// A winning logit is typically 16 to 32, where F32 values are 2^-19 apart. Finer differences are rounding, and must not
+// decide the order of rows that are all but certain: as ties they fill from the left, which reaches a stop token
+// soonest.
+float confidence_of(const Score& score) { return std::exp(std::nearbyint(score.logprob * 0x1p19F) * 0x1p-19F); }
+
+// A block is its anchor, which a causal pass picked, and masks. It is emitted whole, and then read causally for the
+// next anchor, so a new decoder on the same sequence starts the same block again.
+class MaskedDecoder final : public Decoder {
+ public:
+  MaskedDecoder(const DecodeContext& context, Sequence& sequence)
+      : Decoder(context, sequence), settings_(sequence.settings().masked), mask_(context.target.traits().mask_token) {
+    if (Constraint* constraint = sampler_.constraint()) guide_.emplace(sequence, *constraint);
+  }
+
+  void plan(Plan& plan, int prefill_rows) override {
+    if (unread() == 0) {
+      plan_step(plan);
+      return;
+    }
+    const std::span<Row> rows = plan_reading(plan, prefill_rows);
+    if (std::ssize(rows) == unread()) plan.score(rows.back(), anchor_request(plan));
+  }
+
+  void take(std::span<const Score> scores) override {
+    if (unread() == 0) {
+      unmask(scores);
+    } else {
+      sequence_.counters.commit_passes += !prefilling();
+      if (guide_ && !scores.empty() && !sampler_.constraint()->allows({&scores.front().token, 1})) {
+        guide_->start_steering();  // The same rows run again, with the mask.
+        return;
+      }
+      finish_reading();
+      if (scores.empty()) return;
+      start_block(scores.front());
+    }
+    if (guide_) follow_grammar();
+    if (sequence_.settings().draft_frames) show();
+    if (!masked_.empty() && !has_settled_end()) return;
+    if (guide_) guide_->end_block();
+    for (const Score& score : picks_) {
+      if (!sequence_.emit(score)) break;
+    }
+  }
+
+ private:
+  bool steering() const { return guide_ && guide_->steering(); }
+
+  // A mask leaves an allowed pick alone, unless a filter then lets other tokens in. In that case it waits to be needed.
+  ScoreRequest anchor_request(Plan& plan) {
+    ScoreRequest request = sampler_.next_token(plan);
+    const bool filters = request.temperature > 0 && (request.top_k > 0 || request.top_p < 1 || request.min_p > 0);
+    if (filters && !steering()) request.allowed = {};
+    return request;
+  }
+
+  void start_block(const Score& anchor) {
+    const int size = std::min(settings_.block_length, sequence_.remaining());
+    block_.assign(size, mask_);
+    block_.front() = anchor.token;
+    picks_.assign(size, {});
+    picks_.front() = anchor;
+    masked_.resize(size - 1);
+    std::iota(masked_.begin(), masked_.end(), 1);
+    step_ = 0;
+    sequence_.counters.blocks += 1;
+  }
+
+  int steps() const { return std::min(settings_.steps, static_cast<int>(block_.size())); }
+
+  void plan_step(Plan& plan) {
+    const int position = caches.target.length();
+    const int size = static_cast<int>(block_.size());
+    Segment segment = target_segment();
+    if (settings_.ar_weight > 0) {
+      // First a causal pass over the same block: its row i - 1 also predicts position i.
+      if (causal_.count() < size) causal_ = HiddenRows(context_.pool, size, context_.target.traits().hidden_size);
+      for (Row& row : plan.add_causal(segment, position, block_)) row.hidden = causal_.row(row.position - position);
+      segment.stage = 1;
+      segment.blend = settings_.ar_weight;
+    }
+    const std::span<Row> rows = plan.add_block(segment, position, block_);
+    for (const int i : masked_) {
+      if (segment.blend > 0) rows[i].input = causal_.row(i - 1);
+      ScoreRequest request = sampler_.denoising(position + i, step_ + 1);
+      request.excluded = mask_;
+      if (guide_) guide_->restrict(i, plan, request);
+      plan.score(rows[i], request);
+    }
+  }
+
+  void unmask(std::span<const Score> scores) {
+    const int masks = static_cast<int>(masked_.size());
+    for (int i = 0; i < masks; ++i) picks_[masked_[i]] = scores[i];
+    const auto confidence = [&](int i) { return confidence_of(picks_[i]); };
+    std::ranges::sort(masked_,
+                      [&](int a, int b) { return std::pair(-confidence(a), a) < std::pair(-confidence(b), b); });
+    confidences_.clear();
+    for (const int i : masked_) confidences_.push_back(confidence(i));
+
+    const bool forced = step_ >= steps() - 1 || masks == 1;
+    int count = forced ? masks : count_unmasked(settings_, confidences_, steps() - step_);
+    if (steering()) {
+      const auto first_open = std::find(masked_.begin() + count, masked_.end(), guide_->pinned());
+      if (first_open != masked_.end()) std::iter_swap(first_open, masked_.begin() + count++);
+    }
+    for (const int i : std::span(masked_).first(count)) block_[i] = picks_[i].token;
+    masked_.erase(masked_.begin(), masked_.begin() + count);
+    std::ranges::sort(masked_);
+    ++step_;
+
+    Counters& counters = sequence_.counters;
+    counters.denoise_passes += 1;
+    counters.blend_passes += settings_.ar_weight > 0;
+    counters.forced_steps += forced;
+    counters.head_rows += masks;
+    counters.unmasked += count;
+  }
+
+  void follow_grammar() {
+    const bool stale = guide_->pin(picks_, [this](int i) { return !std::ranges::binary_search(masked_, i); });
+    const int pinned = guide_->pinned();
+    for (int i = 0; i < pinned; ++i) block_[i] = picks_[i].token;
+    std::erase_if(masked_, [pinned](int i) { return i < pinned; });
+    if (!stale) return;
+    std::fill(block_.begin() + pinned, block_.end(), mask_);
+    masked_.resize(block_.size() - pinned);
+    std::iota(masked_.begin(), masked_.end(), pinned);
+  }
+
+  // Whether a stop token has no mask before it, so that the rest of the block does not matter.
+  bool has_settled_end() const {
+    return settings_.eos_early_stop && std::any_of(block_.begin(), block_.begin() + masked_.front(),
+                                                   [&](Token token) { return sequence_.is_stop(token); });
+  }
+
+  void show() {
+    cells_.clear();
+    for (const Score& pick : picks_) cells_.push_back({pick.token, /*settled=*/true});
+    for (const int i : masked_) cells_[i].settled = false;
+    sequence_.show(cells_, step_, std::max(step_, steps()));
+  }
+
+  const MaskedSettings& settings_;
+  Token mask_;
+  std::vector<Token> block_;
+  std::vector<Score> picks_;  // For each position, the pick that settled it, or else the latest.
+  std::vector<int> masked_;   // Ascending. A list, since an anchor may itself be the mask token.
+  int step_ = 0;
+  HiddenRows causal_;
+  std::vector<float> confidences_;
+  std::vector<DraftCell> cells_;
+  std::optional<Guide> guide_;
+};
+
+}  // namespace
+
+int count_unmasked(const MaskedSettings& settings, std::span<const float> confidences, int steps_left) {
+  const int masks = static_cast<int>(confidences.size());
+  const int most = std::min(masks, settings.max_transfer);
+  if (!settings.threshold) return std::min(most, (masks + steps_left - 1) / steps_left);
+
+  const float threshold = *settings.threshold;
+  const auto log_of = [](float probability) { return std::log(std::max<double>(probability, 1e-12)); };
+  double joint = log_of(confidences[0]);
+  for (int rank = 1; rank < most; ++rank) {
+    const float confidence = confidences[rank];
+    const float by_rank = 1 - settings.factor() / (rank + 2);  // Rises with the rank.
+    joint += log_of(confidence);
+    bool accepted = confidence >= threshold;
+    switch (settings.rule) {
+      case UnmaskRule::kNative: break;
+      case UnmaskRule::kFixed: accepted &= rank < settings.num_to_transfer; break;
+      case UnmaskRule::kReference: accepted &= confidence >= by_rank; break;
+      case UnmaskRule::kBound: accepted |= confidence >= std::max(settings.min_threshold, by_rank); break;
+      case UnmaskRule::kCumulativeError: accepted = joint >= log_of(threshold); break;
+    }
+    if (!accepted) return rank;
+  }
+  return most;
+}
+
+std::unique_ptr<Decoder> make_masked_decoder(const DecodeContext& context, Sequence& sequence) {
+  return std::make_unique<MaskedDecoder>(context, sequence);
+}
+
+}  // namespace stretto

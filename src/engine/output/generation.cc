@@ -1,0 +1,139 @@
+#include "engine/output/generation.h"
+
+#include <utility>
+
+#include "engine/output/report.h"
+#include "text/text_stream.h"
+
+namespace stretto {
+namespace {
+
+// Beyond this, a new event is merged into the last, so a reader that stops costs no more memory than the reply.
+constexpr size_t kMaxEvents = 256;
+
+void append(const Reply& piece, Reply& reply) {
+  reply.text += piece.text;
+  reply.reasoning += piece.reasoning;
+  reply.tool_calls.insert(reply.tool_calls.end(), piece.tool_calls.begin(), piece.tool_calls.end());
+  reply.tokens.insert(reply.tokens.end(), piece.tokens.begin(), piece.tokens.end());
+}
+
+}  // namespace
+
+Generation::State::State(const ReplyContext& context, Request request, Prompt prompt, const ReplyOptions& reply_options,
+                         std::string id)
+    : Job(request.settings, std::move(prompt)),
+      context_(context),
+      request_(std::move(request)),
+      id_(std::move(id)),
+      parser_(context.tokenizer, context.syntax, sequence.tokens(), reply_options) {
+  result_.prompt_token_ids.assign(sequence.tokens().begin(), sequence.tokens().end());
+  result_.seed = sequence.settings().sampling.seed;
+}
+
+bool Generation::State::on_token(const Score& score, bool shown) {
+  OutputToken& token = tokens_.emplace_back(OutputToken{score.token, score.logprob});
+  for (const Alternative& other : std::span(score.alternatives).first(sequence.settings().sampling.top_logprobs)) {
+    if (other.token != kNoToken) token.top.push_back({other.token, other.logprob});
+  }
+  if (shown) parser_.push(score.token, delta_);
+  return !parser_.stopped();
+}
+
+void Generation::State::on_frame(std::span<const DraftCell> cells, int step, int total_steps) {
+  DraftFrame frame{.step = step, .total_steps = total_steps};
+  TextStream stream(context_.tokenizer, request_.skip_special_tokens);
+  for (const DraftCell& cell : cells) {
+    const bool guessed = cell.token != kNoToken;
+    if (cell.settled && sequence.is_stop(cell.token)) break;  // What follows will never be shown.
+    if (frame.spans.empty() || frame.spans.back().settled != cell.settled)
+      frame.spans.push_back({.settled = cell.settled});
+    frame.spans.back().tokens += 1;
+    if (guessed) frame.spans.back().text += stream.push(cell.token);
+  }
+  publish(std::move(frame));
+}
+
+void Generation::State::on_pass() {
+  if (!tokens_.empty() && !sequence.finish_reason()) publish(std::nullopt);
+}
+
+void Generation::State::publish(std::optional<DraftFrame> frame) {
+  ReplyDelta delta = std::exchange(delta_, {});
+  Event event{
+      {std::move(delta.content), std::move(delta.reasoning), std::move(delta.tool_calls), std::exchange(tokens_, {})},
+      std::move(frame)};
+  const std::lock_guard lock(mutex_);
+  append(event.added, result_.reply);
+  if (events_.size() < kMaxEvents) {
+    events_.push_back(std::move(event));
+  } else {
+    append(event.added, events_.back().added);
+    events_.back().frame = std::move(event.frame);
+  }
+  changed_.notify_all();
+}
+
+void Generation::State::on_end(const std::exception_ptr& error) {
+  error_ = error;
+  try {
+    parser_.finish(delta_);
+    publish(std::nullopt);
+    result_.finish_reason = sequence.finish_reason().value_or(FinishReason::kCancelled);
+    result_.stats = collect_statistics(*this, request_, context_.target, context_.weight_bytes + peak_cache_bytes);
+  } catch (...) {
+    error_ = std::current_exception();
+  }
+  const std::lock_guard lock(mutex_);
+  ended_ = true;
+  ended_signal_.notify_all();
+  changed_.notify_all();
+}
+
+std::optional<Event> Generation::State::next() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return ended_ || !events_.empty(); });
+  if (events_.empty()) return std::nullopt;
+  Event event = std::move(events_.front());
+  events_.pop_front();
+  return event;
+}
+
+bool Generation::State::ready(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, timeout, [this] { return ended_ || !events_.empty(); });
+}
+
+bool Generation::State::ended(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  return ended_signal_.wait_for(lock, timeout, [this] { return ended_; });
+}
+
+const Result& Generation::State::result() {
+  std::unique_lock lock(mutex_);
+  ended_signal_.wait(lock, [this] { return ended_; });
+  if (error_) std::rethrow_exception(error_);
+  if (result_.json.empty()) result_.json = result_json(result_, request_, id_);
+  return result_;
+}
+
+Generation::Generation(std::shared_ptr<State> state) : state_(std::move(state)) {}
+Generation::Generation(Generation&& other) noexcept = default;
+Generation::~Generation() { cancel(); }
+
+Generation& Generation::operator=(Generation&& other) noexcept {
+  cancel();
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+std::optional<Event> Generation::next() { return state_->next(); }
+bool Generation::ready(std::chrono::milliseconds timeout) { return state_->ready(timeout); }
+bool Generation::ended(std::chrono::milliseconds timeout) { return state_->ended(timeout); }
+const Result& Generation::result() { return state_->result(); }
+
+void Generation::cancel() {
+  if (state_) state_->cancelled = true;
+}
+
+}  // namespace stretto

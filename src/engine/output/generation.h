@@ -1,0 +1,58 @@
+// The output stage, and the hand-over from the scheduler's thread to the reader's.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "engine/job.h"
+#include "engine/request/request.h"
+#include "stretto/engine.h"
+#include "text/reply_parser.h"
+
+namespace stretto {
+
+// What a reply needs of its engine, which it touches only until the job ends.
+struct ReplyContext {
+  const Tokenizer& tokenizer;
+  const ReplySyntax& syntax;
+  const TargetTraits& target;
+  uint64_t weight_bytes;
+};
+
+class Generation::State final : public Job {
+ public:
+  State(const ReplyContext& context, Request request, Prompt prompt, const ReplyOptions& reply_options, std::string id);
+
+  // For the scheduler's thread.
+  bool on_token(const Score& score, bool shown) override;
+  void on_frame(std::span<const DraftCell> cells, int step, int total_steps) override;
+  void on_pass() override;
+  void on_end(const std::exception_ptr& error) override;
+
+  // For the reader's.
+  std::optional<Event> next();
+  bool ready(std::chrono::milliseconds timeout);
+  bool ended(std::chrono::milliseconds timeout);
+  const Result& result();
+
+ private:
+  void publish(std::optional<DraftFrame> frame);
+
+  ReplyContext context_;
+  Request request_;
+  std::string id_;
+  ReplyParser parser_;
+  ReplyDelta delta_;  // Not yet published, as are the tokens.
+  std::vector<OutputToken> tokens_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::condition_variable ended_signal_;  // Apart, so that waiting for the result does not wake for every token.
+  std::deque<Event> events_;
+  Result result_;
+  std::exception_ptr error_;
+  bool ended_ = false;
+};
+
+}  // namespace stretto

@@ -1,0 +1,125 @@
+// The parts that the families share. Each loads its tensors in its constructor, from a prefix that ends in a dot.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "models/config_keys.h"
+#include "models/layers/rope.h"
+#include "runtime/loader.h"
+#include "runtime/pass.h"
+
+namespace stretto {
+
+// Products and norms into new scratch rows.
+Rows project(Pass& pass, const Rows& x, const Matrix& weights);             // F32.
+Rows project_to_operand(Pass& pass, const Rows& x, const Matrix& weights);  // For the next product.
+Rows normed_operand(Pass& pass, const Rows& x, const Rows& weight, float epsilon);
+Rows normed_pair(Pass& pass, const Rows& a, const Rows& a_weight, const Rows& b, const Rows& b_weight,
+                 float epsilon);  // Side by side, as an operand.
+Rows embed(Pass& pass, RowRange range, const Matrix& table, float scale = 1);
+Rows gather_inputs(Pass& pass, RowRange range, int width);  // Row::input, F32.
+Rows to_operand(Pass& pass, const Rows& x);
+
+// The final norm and the head, on the rows of `x` that want a score.
+void norm_and_score(Pass& pass, const Rows& x, const Rows& norm, float epsilon, Scoring head);
+
+// The same for a model whose Row::hidden is the result of that norm; it also applies Segment::blend.
+void finish_pass(Pass& pass, const Rows& x, const Rows& norm, float epsilon, Scoring head);
+
+// Writes `x` to Row::hidden where that is set.
+void write_hidden(Pass& pass, const Rows& x);
+
+// The first of `candidates` that the tensors start with, or else the last.
+std::string find_prefix(const Weights& weights, std::initializer_list<const char*> candidates);
+
+struct Linear {
+  std::unique_ptr<Matrix> weights;
+  DeviceFloats bias;  // Optional.
+
+  Rows forward(Pass& pass, const Rows& x) const;
+  void add_to(Pass& pass, const Rows& x, const Rows& out) const;
+};
+
+// What the layers of one kind have in common, and its part of a pass.
+class AttentionKind {
+ public:
+  AttentionKind(const AttentionShape& shape, const KeyRule& rule, Rope rope, float scale, float epsilon)
+      : shape_(shape), rule_(rule), rope_(std::move(rope)), scale_(scale), epsilon_(epsilon) {}
+
+  const AttentionShape& shape() const { return shape_; }
+  const KeyRule& rule() const { return rule_; }
+
+  // Makes room for one more layer in this kind's pages, and returns its offset there.
+  size_t add_layer(const Backend& backend, CacheLayout& layout) const;
+
+  // An op with everything set that does not depend on the layer.
+  Attention prepare(Pass& pass, RowRange range) const;
+
+ private:
+  AttentionShape shape_;
+  KeyRule rule_;
+  Rope rope_;
+  float scale_;
+  float epsilon_;
+};
+
+struct SelfAttentionOptions {
+  int input_size = 0;
+  int output_size = 0;
+  bool qk_norm = false;
+  float norm_offset = 0;     // Qwen3.5 stores norm weights less 1.
+  bool bias = false;         // On whichever projections have one.
+  bool output_gate = false;  // Qwen3.5: q_proj also gives a sigmoid gate for each head's result.
+  bool own_keys = true;      // Gemma 4: or else it reads the keys and values of another layer.
+  bool k_is_v = false;       // Gemma 4: there is no v_proj.
+  bool normalize_v = false;  // Gemma 4.
+};
+
+class SelfAttention {
+ public:
+  SelfAttention(Loader& loader, const std::string& prefix, const AttentionShape& shape, size_t layer_offset,
+                const SelfAttentionOptions& options);
+
+  // The three steps apart, for a model that runs them on different rows. `shared` is from AttentionKind::prepare.
+  Rows project_qkv(Pass& pass, const Rows& x) const { return qkv_.forward(pass, x); }
+  void store_keys(Pass& pass, const Attention& shared, const Rows& qkv) const;
+  Rows attend(Pass& pass, const Attention& shared, const Rows& qkv) const;
+  const Linear& o_proj() const { return o_proj_; }
+
+  // All but o_proj.
+  Rows forward(Pass& pass, const Attention& shared, const Rows& x) const {
+    return attend(pass, shared, project_qkv(pass, x));
+  }
+
+ private:
+  Attention with_keys(const Attention& shared, const Rows& qkv) const;
+
+  SelfAttentionOptions options_;
+  int q_size_;
+  int kv_size_;
+  size_t layer_offset_;
+  Linear qkv_;  // [q | k | v | output gate], as far as it has them.
+  Linear o_proj_;
+  DeviceFloats q_norm_;
+  DeviceFloats k_norm_;
+};
+
+// down(activation(gate . x) * (up . x)).
+class Mlp {
+ public:
+  Mlp(Loader& loader, const std::string& prefix, int hidden_size, int intermediate_size, Activation activation);
+
+  void forward(Pass& pass, const Rows& x, const Rows& out, bool accumulate) const;
+
+ private:
+  std::unique_ptr<Matrix> gate_up_;
+  std::unique_ptr<Matrix> down_;
+};
+
+// From `<parent>experts.`, as stacks or as a module for each expert, or from the stacks of an MLX conversion.
+std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& parent, int count, int hidden_size,
+                                         int intermediate_size, Activation activation);
+
+}  // namespace stretto

@@ -1,0 +1,124 @@
+#include "models/layers/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "base/error.h"
+#include "checkpoint/names.h"
+
+namespace stretto {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+double positive(const Config& config, std::string_view key, double fallback) {
+  const double value = config.get<double>(key, fallback);
+  if (!(value > 0) || !std::isfinite(value))
+    fail("{}: {} is {}, expected a positive number", config.name(), key, value);
+  return value;
+}
+
+// Llama 3 slows the long wavelengths by `factor`, keeps the short ones, and blends between.
+void scale_llama3(const Config& parameters, double factor, std::vector<double>& frequencies) {
+  const int original_length = parameters.size("original_max_position_embeddings", 8192);
+  const double low = positive(parameters, "low_freq_factor", 1);
+  const double high = positive(parameters, "high_freq_factor", 4);
+  for (double& frequency : frequencies) {
+    const double kept = std::clamp((original_length * frequency / kTurn - low) / std::max(high - low, 1e-9), 0.0, 1.0);
+    frequency *= kept + (1 - kept) / factor;
+  }
+}
+
+// YaRN (arXiv 2309.00071) does the same by pair index. Returns the magnitude of its rotation.
+double scale_yarn(const Config& parameters, double factor, double theta, std::vector<double>& frequencies) {
+  const int original_length = parameters.size("original_max_position_embeddings", 4096);
+  const double dimensions = 2.0 * frequencies.size();
+  const auto pair_with_turns = [&](double turns) {
+    return dimensions * std::log(original_length / (turns * kTurn)) / (2 * std::log(theta));
+  };
+  double first = pair_with_turns(positive(parameters, "beta_fast", 32));
+  double last = pair_with_turns(positive(parameters, "beta_slow", 1));
+  if (parameters.get<bool>("truncate", true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, dimensions - 1);
+  if (first == last) last += 0.001;
+  for (size_t j = 0; j < frequencies.size(); ++j) {
+    const double slowed = std::clamp((j - first) / (last - first), 0.0, 1.0);
+    frequencies[j] *= 1 - slowed + slowed / factor;
+  }
+
+  const auto gain = [factor](double scale) { return factor > 1 ? 1 + 0.1 * scale * std::log(factor) : 1; };
+  return parameters.get<double>("attention_factor", gain(parameters.get<double>("mscale", 1)) /
+                                                        gain(parameters.get<double>("mscale_all_dim", 0)));
+}
+
+}  // namespace
+
+Config rope_parameters(const Config& config) {
+  return config.child(config.has("rope_parameters") ? "rope_parameters" : "rope_scaling");
+}
+
+double read_rope_theta(const Config& config, const Config& parameters, double fallback) {
+  const double theta = parameters.get("rope_theta", config.get("rope_theta", fallback));
+  if (theta <= 1) fail("{}: rope_theta is {}, but must be more than 1", config.name(), theta);
+  return theta;
+}
+
+RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta,
+                       double default_share) {
+  const auto type = parameters.get<std::string>("type", parameters.get<std::string>("rope_type", "default"));
+  const double theta = read_rope_theta(config, parameters, default_theta);
+  const double share =
+      positive(parameters, "partial_rotary_factor", positive(config, "partial_rotary_factor", default_share));
+  const double factor = positive(parameters, "factor", 1);
+  const int pairs = static_cast<int>(head_size * std::min(share, 2.0)) / 2;
+  if (pairs < 1 || 2 * pairs > head_size) fail("{}: partial_rotary_factor {} is out of range", config.name(), share);
+
+  // A partial rotation is normally a whole one of the leading dimensions; Gemma's keeps the full head's pairing.
+  RopeSettings rope{.span = type == "proportional" ? head_size : 2 * pairs};
+  std::vector<double> frequencies(pairs);
+  for (int j = 0; j < pairs; ++j) frequencies[j] = std::pow(theta, -2.0 * j / rope.span);
+
+  if (type == "linear" || type == "proportional") {
+    for (double& frequency : frequencies) frequency /= factor;
+  } else if (type == "llama3") {
+    scale_llama3(parameters, factor, frequencies);
+  } else if (type == "yarn") {
+    rope.magnitude = scale_yarn(parameters, factor, theta, frequencies);
+  } else if (type != "default") {
+    fail("{}: RoPE type '{}' is not supported; expected default, linear, llama3, yarn or proportional", config.name(),
+         printable(type));
+  }
+  rope.frequencies.assign(frequencies.begin(), frequencies.end());
+  rope.query_scale_beta = parameters.get<double>("llama_4_scaling_beta", 0);
+  rope.query_scale_period = parameters.get<int>("original_max_position_embeddings", 0);
+  if (!std::isfinite(rope.magnitude) || !std::isfinite(rope.query_scale_beta) ||
+      !std::ranges::all_of(rope.frequencies, [](float frequency) { return std::isfinite(frequency); })) {
+    fail("{}: its scaling factors are out of range", parameters.name());
+  }
+  return rope;
+}
+
+Rope::Rope(Loader& loader, RopeSettings settings)
+    : settings_(std::move(settings)), frequencies_(loader.floats(settings_.frequencies)) {}
+
+Rotation Rope::rotation(Pass& pass, RowRange range) const {
+  const Rows angles = pass.scratch.f32(range.count, 2 * frequencies_.rows.width);
+  const auto positions = pass.stage_each<int32_t>(range, [](const Row& row) { return row.position; });
+  pass.backend.rotary_angles(positions, frequencies_, settings_.magnitude, angles);
+  return {angles, settings_.span};
+}
+
+DeviceSpan<const float> Rope::query_scales(Pass& pass, RowRange range) const {
+  if (settings_.query_scale_beta == 0 || settings_.query_scale_period <= 0) return {};
+  return pass.stage_each<float>(range, [this](const Row& row) {
+    const int periods = row.position / settings_.query_scale_period;
+    return 1 + settings_.query_scale_beta * std::log1p(static_cast<float>(periods));
+  });
+}
+
+}  // namespace stretto

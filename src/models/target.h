@@ -1,0 +1,73 @@
+// A model that requests run on, as the layers above see it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/token.h"
+#include "runtime/model.h"
+
+namespace stretto {
+
+class Config;
+class Loader;
+class VisionTower;
+
+struct TargetTraits {
+  int layers = 0;
+  int hidden_size = 0;
+  int vocab_size = 0;
+  int max_context = 2048;
+  float embedding_scale = 1;
+  Token mask_token = kNoToken;  // Set for a model that fills masks: Nemotron.
+  bool has_draft_lora = false;
+  int canvas_length = 0;  // Set for a model that denoises a canvas, and cannot decode plainly: DiffusionGemma.
+};
+
+// Where a layer's keys and values lie in its model's cache.
+struct KeySource {
+  int group = 0;
+  size_t layer_offset = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  int window = 0;
+};
+
+// A model that requests run on, as opposed to a drafter.
+class Target : public Model {
+ public:
+  const TargetTraits& traits() const { return traits_; }
+
+  // Drafters borrow these.
+  const Matrix& embedding() const { return *embedding_; }
+  const Matrix& head() const { return head_ ? *head_ : *embedding_; }
+
+  // Row::features becomes the residual stream as it enters each of these layers; `layers` stands for its last value.
+  void tap(std::vector<int> layers) { taps_ = std::move(layers); }
+
+  // The last sliding or full layer that has keys of its own, in a model whose keys a drafter can read.
+  virtual std::optional<KeySource> last_keys(bool /*sliding*/) const { return std::nullopt; }
+
+  // Null for a model that takes no images.
+  virtual const VisionTower* vision() const { return nullptr; }
+
+ protected:
+  // Reads the vocabulary size and context length, over any defaults in the traits, and loads `<prefix>embed_tokens`
+  // and, unless it is tied, `head`.
+  void load_vocabulary(Loader& loader, const Config& config, const std::string& prefix, const std::string& head,
+                       bool tied);
+
+  // Writes `x` to the rows' features if `layer` is tapped. `features` is the pass's outputs(&Row::features).
+  void write_features(Pass& pass, DeviceSpan<float* const> features, int layer, const Rows& x) const;
+
+  TargetTraits traits_;
+  std::unique_ptr<Matrix> embedding_;
+  std::unique_ptr<Matrix> head_;  // Null if tied to the embedding.
+
+ private:
+  std::vector<int> taps_;
+};
+
+}  // namespace stretto

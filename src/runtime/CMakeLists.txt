@@ -1,0 +1,1 @@
+stretto_layer(runtime LINKS stretto_cache stretto_checkpoint)

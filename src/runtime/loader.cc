@@ -1,0 +1,107 @@
+#include "runtime/loader.h"
+
+namespace stretto {
+namespace {
+
+class ShapeOnly final : public Matrix {
+ public:
+  using Matrix::Matrix;
+  size_t bytes() const override { return 0; }
+};
+
+// Scales and biases included.
+double bytes_per_weight(const WeightView& view) {
+  switch (view.format) {
+    case WeightFormat::kBf16:
+    case WeightFormat::kF16: return 2;
+    case WeightFormat::kF32: return 4;
+    case WeightFormat::kAffine4: return 0.5 + 4.0 / view.group_size;
+    case WeightFormat::kAffine8: return 1 + 4.0 / view.group_size;
+    case WeightFormat::kFp8: return 1;
+    case WeightFormat::kNvfp4: return 0.5 + 1.0 / view.group_size;
+  }
+  return 0;
+}
+
+}  // namespace
+
+WeightTotals Loader::measure(const MatrixSource& source) const {
+  WeightTotals size;
+  for (const auto* views : {&source.parts, &source.gate_parts}) {
+    for (const WeightView& view : *views) {
+      const uint64_t count = static_cast<uint64_t>(view.rows) * view.cols;
+      size.parameters += count;
+      size.bytes += static_cast<uint64_t>(count * bytes_per_weight(view));
+    }
+  }
+  return size;
+}
+
+std::unique_ptr<Matrix> Loader::matrix(const std::string& module, int rows, int cols) {
+  return matrix({.parts = {weights.matrix(module, rows, cols)}});
+}
+
+std::unique_ptr<Matrix> Loader::matrix(const MatrixSource& source) {
+  const WeightTotals size = measure(source);
+  totals_.parameters += size.parameters;
+  if (dry_run_) {
+    totals_.bytes += size.bytes;
+    int outputs = 0;
+    for (const WeightView& part : source.parts) outputs += part.rows;
+    return std::make_unique<ShapeOnly>(outputs, source.parts.front().cols);
+  }
+  std::unique_ptr<Matrix> loaded = backend.load(source);
+  totals_.bytes += loaded->bytes();
+  weights.release_pages();
+  return loaded;
+}
+
+std::unique_ptr<ExpertBank> Loader::experts(std::span<const ExpertSource> sources) {
+  for (const ExpertSource& expert : sources) {
+    for (const WeightTotals size : {measure(expert.gate_up), measure(expert.down)}) {
+      totals_.parameters += size.parameters;
+      if (dry_run_) totals_.bytes += size.bytes;
+    }
+  }
+  if (dry_run_) return nullptr;
+  std::unique_ptr<ExpertBank> bank = backend.load(sources);
+  totals_.bytes += bank->bytes();
+  weights.release_pages();
+  return bank;
+}
+
+DeviceFloats Loader::norm(const std::string& module, int width, float offset) {
+  std::vector<float> values = weights.floats(module + ".weight", {width});
+  for (float& value : values) value += offset;
+  totals_.parameters += width;
+  return floats(values);
+}
+
+DeviceFloats Loader::vector(const std::string& tensor, int width) {
+  totals_.parameters += width;
+  return floats(weights.floats(tensor, {width}));
+}
+
+DeviceFloats Loader::floats(std::span<const float> values, int rows) {
+  const int width = static_cast<int>(values.size()) / rows;
+  DeviceFloats result{upload(std::as_bytes(values))};
+  result.rows = {result.memory.get(), rows, width, width, Element::kF32};
+  return result;
+}
+
+Buffer Loader::tokens(std::span<const Token> values) { return upload(std::as_bytes(values)); }
+
+float Loader::scalar(const std::string& tensor) {
+  totals_.parameters += 1;
+  return weights.floats(tensor, {1}).front();
+}
+
+Buffer Loader::upload(std::span<const std::byte> bytes) {
+  totals_.bytes += bytes.size();
+  if (dry_run_) return nullptr;
+  Buffer memory = backend.allocate(bytes.size());
+  backend.upload(bytes, memory.get());
+  return memory;
+}
+
+}  // namespace stretto

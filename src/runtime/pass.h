@@ -1,0 +1,85 @@
+// The one primitive: a ragged batch of segments that go through a model together.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "runtime/plan.h"
+#include "runtime/scratch.h"
+
+namespace stretto {
+
+struct RowRange {
+  int first = 0;
+  int count = 0;
+
+  Rows of(const Rows& rows) const { return rows.slice(first, count); }
+};
+
+// Which of a row's keys a kind of layer sees.
+struct KeyRule {
+  int group = 0;               // Among the cache's page groups.
+  int window = 0;              // 0 has no limit.
+  bool causal = false;         // Rows do not see the later rows of their block.
+  bool strict_window = false;  // The window ends at each row's own position, and cuts into its block too.
+};
+
+// What a model's `forward` reads. Segments are sorted by variant, so each variant is one range of rows.
+class Pass {
+ public:
+  explicit Pass(Backend& device) : backend(device), scratch(device) {}
+
+  Backend& backend;
+  Scratch scratch;
+
+  int size() const { return static_cast<int>(rows_.size()); }
+  std::span<const Row> rows() const { return rows_; }
+  std::span<const Segment> segments() const { return segments_; }
+  RowRange all() const { return {0, size()}; }
+  RowRange range(Variant variant) const;
+
+  // One value for each row in the range, on the device.
+  template <class T, class Function>
+  DeviceSpan<const T> stage_each(RowRange range, Function value_of) {
+    bytes_.resize(range.count * sizeof(T));
+    T* values = reinterpret_cast<T*>(bytes_.data());
+    for (int i = 0; i < range.count; ++i) values[i] = value_of(rows_[range.first + i]);
+    return backend.stage<T>({values, static_cast<size_t>(range.count)});
+  }
+  DeviceSpan<const Token> tokens(RowRange range);
+  DeviceSpan<const float* const> inputs(RowRange range);
+
+  // Empty if no row has that output.
+  DeviceSpan<float* const> outputs(float* Row::*output);
+
+  // `range` is all rows or one variant's.
+  const AttentionPlan* plan_attention(RowRange range, const AttentionShape& shape, const KeyRule& rule);
+
+  // Also moves each cache's state up to the segment's last settled row, as the ops that take these will.
+  DeviceSpan<const DeltaNetSegment> advance_recurrent_states();
+
+  // The rows of `x` that want a score: `x` itself if all do, or else a copy.
+  Rows scored_rows(const Rows& x);
+  bool wants_scores() const { return !requests_.empty(); }
+
+  // Queues the head. The pass fills in `requests` and `first_score`.
+  void score(Scoring op);
+
+ private:
+  friend class Runner;
+
+  std::vector<Segment> segments_;
+  std::vector<Row> rows_;
+  std::vector<ScoreRequest> requests_;  // In the order of their rows.
+  int first_score_ = 0;
+
+  // Reused from pass to pass.
+  std::vector<std::byte> bytes_;
+  std::vector<KeySegment> key_segments_;
+  std::vector<KeyRow> key_rows_;
+  std::vector<DeltaNetSegment> recurrent_segments_;
+  std::vector<const float*> scored_;
+};
+
+}  // namespace stretto

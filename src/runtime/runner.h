@@ -1,0 +1,42 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/pass.h"
+#include "runtime/plan.h"
+
+namespace stretto {
+
+// Packs the segments of many plans into one pass per stage and model, and waits for the device once.
+class Runner {
+ public:
+  explicit Runner(Backend& backend) : pass_(backend) {}
+
+  // The plans' slots must be reserved.
+  void run(std::span<const Plan* const> plans);
+
+  // What plan `index` of the last run asked for, in its own order.
+  std::span<const Score> scores(size_t index) const;
+
+  Scratch& scratch() { return pass_.scratch; }
+
+ private:
+  struct Part {
+    size_t plan = 0;
+    const Segment* segment = nullptr;
+    size_t model = 0;  // By first appearance, so that the order of passes does not depend on addresses.
+  };
+
+  void queue_pass(std::span<const Plan* const> plans, std::span<const Part> parts);
+
+  Pass pass_;
+  std::vector<Part> parts_;
+  std::vector<const Model*> models_;
+  std::vector<size_t> first_score_;  // Of each plan in `scores_`, and the end.
+  std::vector<int> device_index_;    // For each of `scores_`, where the back end puts it.
+  int queued_scores_ = 0;
+  std::vector<Score> scores_;
+};
+
+}  // namespace stretto
