@@ -47,7 +47,7 @@ class Completion {
 
   Metrics& metrics_;
   Endpoint endpoint_;
-  ReplyShape shape_;
+  WireOptions shape_;
   int choices_per_prompt_;
   std::string model_name_;
   std::function<bool()> client_left_;

@@ -20,7 +20,7 @@ struct AttentionShape {
 };
 
 // Where one row writes and what it sees.
-struct KeyRow {
+struct KvRow {
   int32_t slot = -1;  // -1 writes nothing.
   int32_t lo = 0;     // The row sees keys [lo, hi), which is never empty when there are queries.
   int32_t hi = 0;
@@ -37,7 +37,7 @@ struct SlotMove {
 };
 
 // Moves keys and values within one sequence, in every layer of its pages, one move after another.
-struct MoveKeys {
+struct MoveKv {
   AttentionShape shape;
   int layers = 0;
   std::span<std::byte* const> pages;  // Host memory, as are the moves.
@@ -45,7 +45,7 @@ struct MoveKeys {
 };
 
 // Consecutive rows of one sequence.
-struct KeySegment {
+struct KvSegment {
   int rows = 0;
   std::span<std::byte* const> pages;  // Page i holds slots from i * kPageSlots. Null where no row looks.
 };

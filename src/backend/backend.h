@@ -27,10 +27,10 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::string description() const = 0;  // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
-  virtual Element operand() const = 0;          // The type that products read.
+  virtual Element operand() const = 0;          // The type that matmuls read.
 
-  // Memory. Running out of it throws an Error. These take effect at once, and only `allocate` and `stage` are called
-  // between an op and its `finish`.
+  // Memory. Running out of it throws an Error. These take effect at once, and only `allocate` and `upload_input` are
+  // called between an op and its `finish`.
 
   virtual size_t available_bytes() const = 0;
   virtual Buffer allocate(size_t bytes) = 0;  // Not initialized.
@@ -45,10 +45,10 @@ class Backend {
   virtual size_t delta_net_layer_bytes(const DeltaNetShape& shape) const = 0;  // A multiple of 256.
 
   // A copy of a pass's small inputs on the device, valid until `finish`.
-  virtual const std::byte* stage_bytes(std::span<const std::byte> host) = 0;
+  virtual const std::byte* upload_input_bytes(std::span<const std::byte> host) = 0;
   template <class T>
-  DeviceSpan<const T> stage(std::span<const T> host) {
-    return {reinterpret_cast<const T*>(stage_bytes(std::as_bytes(host))), static_cast<int>(host.size())};
+  DeviceSpan<const T> upload_input(std::span<const T> host) {
+    return {reinterpret_cast<const T*>(upload_input_bytes(std::as_bytes(host))), static_cast<int>(host.size())};
   }
 
   // Ops. Each does nothing when given no rows.
@@ -70,10 +70,10 @@ class Backend {
   virtual void gate(const Gate& op) = 0;
   virtual void matmul(const Matmul& op) = 0;
   virtual void experts(const Experts& op) = 0;
-  virtual const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
-                                              std::span<const KeyRow> rows) = 0;
+  virtual const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
+                                              std::span<const KvRow> rows) = 0;
   virtual void attention(const Attention& op) = 0;
-  virtual void move_keys(const MoveKeys& op) = 0;
+  virtual void move_kv(const MoveKv& op) = 0;
   virtual void delta_net(const DeltaNet& op) = 0;
   virtual void score(const Scoring& op) = 0;
 

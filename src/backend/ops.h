@@ -1,4 +1,4 @@
-// The arguments of the row-wise ops and the products. Unless a field says otherwise it is F32; "operand" means
+// The arguments of the row-wise ops and the matmuls. Unless a field says otherwise it is F32; "operand" means
 // Backend::operand(), and "any" either of the two.
 #pragma once
 
@@ -17,7 +17,7 @@ enum class Activation : uint8_t { kIdentity, kSilu, kGeluTanh, kSigmoid };
 struct MatrixSource {
   std::vector<WeightView> parts;  // Stacked along the outputs, as q, k and v are.
 
-  // If present, as many rows as `parts`, and the product is activation(gate . x) * (parts . x).
+  // If present, as many rows as `parts`, and the matmul is activation(gate . x) * (parts . x).
   std::vector<WeightView> gate_parts;
   Activation activation = Activation::kIdentity;
 };

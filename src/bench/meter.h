@@ -40,7 +40,9 @@ class Meter final : public Backend {
   size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override {
     return device_->delta_net_layer_bytes(shape);
   }
-  const std::byte* stage_bytes(std::span<const std::byte> host) override { return device_->stage_bytes(host); }
+  const std::byte* upload_input_bytes(std::span<const std::byte> host) override {
+    return device_->upload_input_bytes(host);
+  }
   void embed(const Matrix& table, DeviceSpan<const Token> tokens, float scale, Rows out) override {
     device_->embed(table, tokens, scale, out);
   }
@@ -52,12 +54,12 @@ class Meter final : public Backend {
   void norm(const Norm& op) override { device_->norm(op); }
   void combine(const Combine& op) override { device_->combine(op); }
   void gate(const Gate& op) override { device_->gate(op); }
-  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
-                                      std::span<const KeyRow> rows) override {
+  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
+                                      std::span<const KvRow> rows) override {
     return device_->plan_attention(shape, segments, rows);
   }
   void attention(const Attention& op) override { device_->attention(op); }
-  void move_keys(const MoveKeys& op) override { device_->move_keys(op); }
+  void move_kv(const MoveKv& op) override { device_->move_kv(op); }
   void delta_net(const DeltaNet& op) override { device_->delta_net(op); }
   std::span<const Score> finish() override { return device_->finish(); }
   void abandon() noexcept override { device_->abandon(); }

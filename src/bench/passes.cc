@@ -19,7 +19,7 @@ class RepeatedPass final : public Decoder {
 
   void plan(Plan& plan, int prefill_rows) override {
     if (prefilling()) {
-      plan_reading(plan, prefill_rows);
+      plan_prefill(plan, prefill_rows);
       return;
     }
     Segment segment = target_segment();
@@ -30,7 +30,7 @@ class RepeatedPass final : public Decoder {
   }
 
   void take(std::span<const Score> /*scores*/) override {
-    if (prefilling()) finish_reading();
+    if (prefilling()) commit_prefill();
   }
 
  private:

@@ -28,8 +28,8 @@ class ScriptedDrafter final : public Drafter {
       : real_(make_drafter(context)), context_(context), truth_(truth), acceptance_(acceptance), seed_(seed) {}
 
   DrafterTraits traits() const override { return real_->traits(); }
-  void watch(std::span<Row> rows) override { real_->watch(rows); }
-  Outlook outlook() override { return real_->outlook(); }
+  void capture_features(std::span<Row> rows) override { real_->capture_features(rows); }
+  DraftOffer offer() override { return real_->offer(); }
   void plan(Plan& plan) override { real_->plan(plan); }
   std::span<const Token> drafts() const override { return drafts_; }
 

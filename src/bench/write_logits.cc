@@ -2,7 +2,7 @@
 //
 //   write_logits MODEL QUANTIZE DEVICE < token ids > F32 logits, [tokens, vocabulary]
 //
-// They are the head's product with the final hidden rows, on the engine's own kernels, before any soft cap.
+// They are the head's matmul with the final hidden rows, on the engine's own kernels, before any soft cap.
 
 #include <cstdio>
 #include <iostream>
@@ -26,7 +26,7 @@ std::vector<float> compute_logits(LoadedModel& model, std::span<const Token> tok
     if (token < 0 || token >= vocab_size) reject("token {} is outside the vocabulary of {}", token, vocab_size);
   }
 
-  BlockPool pool(backend, model.memory.cache_bytes);
+  CachePool pool(backend, model.memory.cache_bytes);
   SequenceCache cache(target.cache_layout(), pool);
   Runner runner(backend);
   const Rows hidden = runner.scratch().f32(rows, width);

@@ -14,55 +14,55 @@ constexpr size_t kMinSlabsInLimit = 64;
 
 }  // namespace
 
-OutOfBlocks::OutOfBlocks(size_t limit_bytes)
+CacheFull::CacheFull(size_t limit_bytes)
     : Error(ErrorKind::kFailure,
             strformat("too little memory: the request needs more than the {} left for the KV cache",
                       format_bytes(limit_bytes))) {}
 
-Block BlockPool::acquire(size_t bytes) {
+PoolBuffer CachePool::acquire(size_t bytes) {
   std::list<Slab>& slabs = slabs_[bytes];
   // The oldest slab with room, so that the newer ones can drain.
   const auto found = std::ranges::find_if(slabs, [](const Slab& slab) { return !slab.free.empty(); });
   Slab& slab = found != slabs.end() ? *found : add_slab(bytes);
-  std::byte* block = slab.free.back();
+  std::byte* buffer = slab.free.back();
   slab.free.pop_back();
   used_bytes_ += bytes;
-  return {block, [this, &slab, bytes](std::byte* released) {
+  return {buffer, [this, &slab, bytes](std::byte* released) {
             slab.free.push_back(released);
             used_bytes_ -= bytes;
           }};
 }
 
-BlockPool::Slab& BlockPool::add_slab(size_t block_bytes) {
-  size_t blocks = std::max<size_t>(1, std::min(kSlabBytes, limit_bytes_ / kMinSlabsInLimit) / block_bytes);
-  if (slab_bytes_ + blocks * block_bytes > limit_bytes_) release_empty_slabs();
-  blocks = std::min(blocks, (limit_bytes_ - slab_bytes_) / block_bytes);
-  if (blocks == 0) throw OutOfBlocks(limit_bytes_);
+CachePool::Slab& CachePool::add_slab(size_t buffer_bytes) {
+  size_t buffers = std::max<size_t>(1, std::min(kSlabBytes, limit_bytes_ / kMinSlabsInLimit) / buffer_bytes);
+  if (slab_bytes_ + buffers * buffer_bytes > limit_bytes_) release_empty_slabs();
+  buffers = std::min(buffers, (limit_bytes_ - slab_bytes_) / buffer_bytes);
+  if (buffers == 0) throw CacheFull(limit_bytes_);
 
-  Slab slab{backend_.allocate(blocks * block_bytes), blocks};
-  for (size_t i = blocks; i-- > 0;) slab.free.push_back(slab.memory.get() + i * block_bytes);
-  slab_bytes_ += blocks * block_bytes;
-  return slabs_[block_bytes].emplace_back(std::move(slab));
+  Slab slab{backend_.allocate(buffers * buffer_bytes), buffers};
+  for (size_t i = buffers; i-- > 0;) slab.free.push_back(slab.memory.get() + i * buffer_bytes);
+  slab_bytes_ += buffers * buffer_bytes;
+  return slabs_[buffer_bytes].emplace_back(std::move(slab));
 }
 
-void BlockPool::release_empty_slabs() {
-  for (auto& [block_bytes, slabs] : slabs_) {
-    slabs.remove_if([this, size = block_bytes](const Slab& slab) {
-      const bool empty = slab.free.size() == slab.blocks;
-      if (empty) slab_bytes_ -= slab.blocks * size;
+void CachePool::release_empty_slabs() {
+  for (auto& [buffer_bytes, slabs] : slabs_) {
+    slabs.remove_if([this, size = buffer_bytes](const Slab& slab) {
+      const bool empty = slab.free.size() == slab.buffers;
+      if (empty) slab_bytes_ -= slab.buffers * size;
       return empty;
     });
   }
 }
 
-HiddenRows::HiddenRows(BlockPool& pool, int count, int width) : count_(count), width_(width) {
+HiddenRows::HiddenRows(CachePool& pool, int count, int width) : count_(count), width_(width) {
   // Powers of two keep the pool's sizes few.
-  block_ = pool.acquire(std::bit_ceil(std::max<size_t>(256, sizeof(float) * count * width)));
+  buffer_ = pool.acquire(std::bit_ceil(std::max<size_t>(256, sizeof(float) * count * width)));
 }
 
 float* HiddenRows::row(int index) const {
   STRETTO_CHECK(index >= 0 && index < count_);
-  return reinterpret_cast<float*>(block_.get()) + static_cast<size_t>(index) * width_;
+  return reinterpret_cast<float*>(buffer_.get()) + static_cast<size_t>(index) * width_;
 }
 
 }  // namespace stretto

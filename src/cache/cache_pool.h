@@ -13,23 +13,23 @@
 namespace stretto {
 
 // Goes back to its pool with the last owner, which must not outlive the pool.
-using Block = std::shared_ptr<std::byte>;
+using PoolBuffer = std::shared_ptr<std::byte>;
 
 // The scheduler answers this by evicting or preempting, and tries again.
-class OutOfBlocks : public Error {
+class CacheFull : public Error {
  public:
-  explicit OutOfBlocks(size_t limit_bytes);
+  explicit CacheFull(size_t limit_bytes);
 };
 
-// Takes slabs from the device as they are needed, up to a limit, and cuts each into blocks of one size.
-class BlockPool {
+// Takes slabs from the device as they are needed, up to a limit, and cuts each into buffers of one size.
+class CachePool {
  public:
-  BlockPool(Backend& backend, size_t limit_bytes) : backend_(backend), limit_bytes_(limit_bytes) {}
-  BlockPool(const BlockPool&) = delete;
-  BlockPool& operator=(const BlockPool&) = delete;
+  CachePool(Backend& backend, size_t limit_bytes) : backend_(backend), limit_bytes_(limit_bytes) {}
+  CachePool(const CachePool&) = delete;
+  CachePool& operator=(const CachePool&) = delete;
 
-  // Not initialized. `bytes` is a multiple of 256. Throws OutOfBlocks.
-  Block acquire(size_t bytes);
+  // Not initialized. `bytes` is a multiple of 256. Throws CacheFull.
+  PoolBuffer acquire(size_t bytes);
 
   Backend& backend() const { return backend_; }
   size_t limit_bytes() const { return limit_bytes_; }
@@ -38,31 +38,31 @@ class BlockPool {
  private:
   struct Slab {
     Buffer memory;
-    size_t blocks = 0;
+    size_t buffers = 0;
     std::vector<std::byte*> free;
   };
 
-  Slab& add_slab(size_t block_bytes);
+  Slab& add_slab(size_t buffer_bytes);
   void release_empty_slabs();
 
   Backend& backend_;
   size_t limit_bytes_;
   size_t slab_bytes_ = 0;
   size_t used_bytes_ = 0;
-  std::map<size_t, std::list<Slab>> slabs_;  // By block size.
+  std::map<size_t, std::list<Slab>> slabs_;  // By buffer size.
 };
 
 // F32 rows that stay on the device between passes. A decoder holds them only to name a row's input or output.
 class HiddenRows {
  public:
   HiddenRows() = default;
-  HiddenRows(BlockPool& pool, int count, int width);
+  HiddenRows(CachePool& pool, int count, int width);
 
   int count() const { return count_; }
   float* row(int index) const;
 
  private:
-  Block block_;
+  PoolBuffer buffer_;
   int count_ = 0;
   int width_ = 0;
 };

@@ -93,11 +93,11 @@ void PrefixCache::store(const PrefixKey& key, const Caches& caches, int limit) {
 size_t PrefixCache::bytes() const {
   std::unordered_map<const std::byte*, size_t> sizes;
   for (const Entry& entry : entries_) {
-    entry.caches.target.list_blocks(sizes);
-    if (entry.caches.drafter) entry.caches.drafter->list_blocks(sizes);
+    entry.caches.target.list_buffers(sizes);
+    if (entry.caches.drafter) entry.caches.drafter->list_buffers(sizes);
   }
   size_t total = 0;
-  for (const auto& [block, size] : sizes) total += size;
+  for (const auto& [buffer, size] : sizes) total += size;
   return total;
 }
 

@@ -29,7 +29,7 @@ size_t CacheLayout::bytes(int length) const {
   return total;
 }
 
-SequenceCache::SequenceCache(const CacheLayout& layout, BlockPool& pool)
+SequenceCache::SequenceCache(const CacheLayout& layout, CachePool& pool)
     : layout_(&layout), pool_(&pool), groups_(layout.groups.size()) {}
 
 void SequenceCache::reserve(int slots) {
@@ -39,9 +39,9 @@ void SequenceCache::reserve(int slots) {
   }
   for (size_t group = 0; group < groups_.size(); ++group) {
     Pages& pages = groups_[group];
-    while (std::ssize(pages.blocks) * kPageSlots < slots) {
-      pages.blocks.push_back(pool_->acquire(layout_->groups[group].page_bytes));
-      pages.table.push_back(pages.blocks.back().get());
+    while (std::ssize(pages.buffers) * kPageSlots < slots) {
+      pages.buffers.push_back(pool_->acquire(layout_->groups[group].page_bytes));
+      pages.table.push_back(pages.buffers.back().get());
     }
   }
 }
@@ -54,7 +54,7 @@ void SequenceCache::gather_path(std::span<const int> path) {
   if (moves.empty()) return;
   for (size_t group = 0; group < groups_.size(); ++group) {
     const PageGroup& layout = layout_->groups[group];
-    pool_->backend().move_keys({layout.shape, layout.layers, groups_[group].table, moves});
+    pool_->backend().move_kv({layout.shape, layout.layers, groups_[group].table, moves});
   }
   pool_->backend().finish();
 }
@@ -63,7 +63,7 @@ void SequenceCache::trim() {
   for (size_t group = 0; group < groups_.size(); ++group) {
     Pages& pages = groups_[group];
     for (; pages.first < first_visible_page(layout_->groups[group], length_ - kSlidingSlack); ++pages.first) {
-      pages.blocks[pages.first] = nullptr;
+      pages.buffers[pages.first] = nullptr;
       pages.table[pages.first] = nullptr;
     }
   }
@@ -85,7 +85,7 @@ SequenceCache SequenceCache::fork(int length) const {
   for (size_t group = 0; group < groups_.size(); ++group) {
     const Pages& pages = groups_[group];
     const int count = length / kPageSlots;
-    copy.groups_[group] = {{pages.blocks.begin(), pages.blocks.begin() + count},
+    copy.groups_[group] = {{pages.buffers.begin(), pages.buffers.begin() + count},
                            {pages.table.begin(), pages.table.begin() + count},
                            pages.first};
   }
@@ -97,7 +97,7 @@ SequenceCache SequenceCache::fork(int length) const {
   return copy;
 }
 
-void SequenceCache::list_blocks(std::unordered_map<const std::byte*, size_t>& sizes) const {
+void SequenceCache::list_buffers(std::unordered_map<const std::byte*, size_t>& sizes) const {
   if (state_) sizes[state_.get()] = layout_->state_bytes;
   for (size_t group = 0; group < groups_.size(); ++group) {
     for (const std::byte* page : page_table(group).subspan(groups_[group].first)) {

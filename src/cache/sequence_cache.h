@@ -33,7 +33,7 @@ struct CacheLayout {
 // just not committing it.
 class SequenceCache {
  public:
-  SequenceCache(const CacheLayout& layout, BlockPool& pool);
+  SequenceCache(const CacheLayout& layout, CachePool& pool);
 
   int length() const { return length_; }
   void commit(int rows) { length_ += rows; }
@@ -42,7 +42,7 @@ class SequenceCache {
   // slots length + i.
   void gather_path(std::span<const int> path);
 
-  // Makes sure that slots below `slots` have pages. Throws OutOfBlocks.
+  // Makes sure that slots below `slots` have pages. Throws CacheFull.
   void reserve(int slots);
 
   // Frees the pages that have slid out of their window.
@@ -61,20 +61,20 @@ class SequenceCache {
   // A cache of the first `length` positions. It shares their pages, which nobody writes again, and copies the state.
   SequenceCache fork(int length) const;
 
-  // Adds the size of each block that it holds, by address, so that shared pages count once.
-  void list_blocks(std::unordered_map<const std::byte*, size_t>& sizes) const;
+  // Adds the size of each buffer that it holds, by address, so that shared pages count once.
+  void list_buffers(std::unordered_map<const std::byte*, size_t>& sizes) const;
 
  private:
   struct Pages {
-    std::vector<Block> blocks;
+    std::vector<PoolBuffer> buffers;
     std::vector<std::byte*> table;  // The same addresses; both are null below `first`.
     int first = 0;
   };
 
   const CacheLayout* layout_;
-  BlockPool* pool_;
+  CachePool* pool_;
   std::vector<Pages> groups_;
-  Block state_;
+  PoolBuffer state_;
   int length_ = 0;
   int state_length_ = 0;
 };

@@ -10,7 +10,7 @@ namespace {
 
 // The first runs of a size pay for allocations and graph capture, so a timing counts in full only from this many on.
 constexpr int kTrustedSamples = 3;
-constexpr double kDoubt = 0.04;
+constexpr double kUncertaintyDiscount = 0.04;
 constexpr double kMaxFirstSlowdown = 2;  // A single timing within this factor of the guess does not overrule it.
 
 // A timing also shrinks with age, until its size is tried again: it may have been taken on a busy machine.
@@ -32,9 +32,9 @@ void CostCurve::Point::add(double sample, double guess) {
   if (count == 1 && sample <= kMaxFirstSlowdown * guess) seconds = std::min(guess, sample);
 }
 
-double CostCurve::Point::hoped(int64_t now) const {
+double CostCurve::Point::optimistic_seconds(int64_t now) const {
   const int64_t doubts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
-  return seconds * (1 - std::min(kMaxDiscount, kDoubt * doubts));
+  return seconds * (1 - std::min(kMaxDiscount, kUncertaintyDiscount * doubts));
 }
 
 void CostCurve::record(int size, double seconds, int64_t step) {
@@ -83,14 +83,15 @@ double CostCurve::interpolate(int size, Value value) const {
 std::optional<double> CostCurve::seconds(int size, int64_t step) const {
   if (points_.empty()) return 0.0;
   if (size > kMaxGrowth * points_.rbegin()->first) return std::nullopt;
-  return interpolate(size, [step](const Point& point) { return point.hoped(step); });
+  return interpolate(size, [step](const Point& point) { return point.optimistic_seconds(step); });
 }
 
 void CostModel::begin_step(const Load& load) {
   load_ = load;
   ++step_;
   const Curves* previous = current_;
-  current_ = &curves_[{std::bit_width<unsigned>(load.followers), std::bit_width<uint64_t>(load.keys / kKeysAlike)}];
+  current_ =
+      &curves_[{std::bit_width<unsigned>(load.auto_requests), std::bit_width<uint64_t>(load.kv_tokens / kKeysAlike)}];
   if (current_->pass.empty()) current_->pass.borrow(previous->pass);
   if (current_->drafting.empty()) current_->drafting.borrow(previous->drafting);
   for (auto& [kind, pool] : pools_) pool.last = std::exchange(pool.growing, {});
@@ -101,11 +102,11 @@ void CostModel::record_pass(int rows, double seconds) { current_->pass.record(ro
 void CostModel::record_drafting(int drafts, double seconds) { current_->drafting.record(drafts, seconds, step_); }
 
 std::optional<double> CostModel::pass_seconds(int rows) const {
-  return current_->pass.seconds(load_.other_rows + load_.followers * rows, step_);
+  return current_->pass.seconds(load_.other_rows + load_.auto_requests * rows, step_);
 }
 
 std::optional<double> CostModel::drafting_seconds(int drafts) const {
-  return current_->drafting.seconds(load_.followers * drafts, step_);
+  return current_->drafting.seconds(load_.auto_requests * drafts, step_);
 }
 
 void CostModel::share(int kind, const Acceptance& seen) {

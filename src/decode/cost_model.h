@@ -10,9 +10,9 @@
 namespace stretto {
 
 struct Load {
-  int followers = 1;   // Requests whose block size follows this model.
-  int other_rows = 0;  // What the other requests add to a pass.
-  int64_t keys = 0;    // The lengths of all requests, summed.
+  int auto_requests = 1;  // Requests whose block size follows this model.
+  int other_rows = 0;     // What the other requests add to a pass.
+  int64_t kv_tokens = 0;  // The lengths of all requests, summed.
 };
 
 // Seconds as a function of a size, through the sizes that were timed.
@@ -38,7 +38,7 @@ class CostCurve {
     int64_t step = 0;
 
     void add(double sample, double guess);
-    double hoped(int64_t now) const;
+    double optimistic_seconds(int64_t now) const;
   };
 
   template <class Value>
@@ -88,7 +88,7 @@ class CostModel {
 
   Load load_;
   int64_t step_ = 0;
-  std::map<std::pair<int, int>, Curves> curves_;  // By the magnitudes of the followers and of the keys.
+  std::map<std::pair<int, int>, Curves> curves_;  // By the magnitudes of the auto_requests and of the keys.
   Curves* current_ = &curves_[{}];
   std::map<int, Pool> pools_;
 };

@@ -16,7 +16,7 @@ Decoder::Decoder(const DecodeContext& context, Sequence& sequence)
 int Decoder::chunk_end(int prefill_rows) const {
   if (!prefilling()) return sequence_.size();
   const int begin = caches.target.length();
-  int end = begin + std::min({unread(), prefill_rows, sequence_.settings().prefill_step_size});
+  int end = begin + std::min({tokens_to_prefill(), prefill_rows, sequence_.settings().prefill_step_size});
   for (const int pause : pauses) {
     if (begin < pause) end = std::min(end, pause);
   }
@@ -26,12 +26,13 @@ int Decoder::chunk_end(int prefill_rows) const {
   return end;
 }
 
-std::span<Row> Decoder::plan_reading(Plan& plan, int prefill_rows) {
+std::span<Row> Decoder::plan_prefill(Plan& plan, int prefill_rows) {
   const int begin = caches.target.length();
   const int end = chunk_end(prefill_rows);
-  reading_ = end - begin;
-  if (reading_ == 0) return {};
-  const std::span<Row> rows = plan.add_causal(target_segment(), begin, sequence_.tokens().subspan(begin, reading_));
+  planned_rows_ = end - begin;
+  if (planned_rows_ == 0) return {};
+  const std::span<Row> rows =
+      plan.add_causal(target_segment(), begin, sequence_.tokens().subspan(begin, planned_rows_));
 
   show_images(rows, begin, end);
   return rows;
@@ -65,8 +66,8 @@ void Decoder::show_images(std::span<Row> rows, int begin, int end) {
   }
 }
 
-void Decoder::finish_reading() {
-  caches.target.commit(reading_);
+void Decoder::commit_prefill() {
+  caches.target.commit(planned_rows_);
   cells_.clear();
 }
 

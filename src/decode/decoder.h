@@ -20,11 +20,11 @@ class CostModel;
 struct DecodeContext {
   Target& target;
   DraftModel* draft_model;  // May be null.
-  BlockPool& pool;
+  CachePool& pool;
   CostModel& costs;
 };
 
-// Planning may throw OutOfBlocks and be called again, so only `take` moves a decoder on.
+// Planning may throw CacheFull and be called again, so only `take` moves a decoder on.
 class Decoder {
  public:
   Decoder(const DecodeContext& context, Sequence& sequence);
@@ -40,7 +40,7 @@ class Decoder {
   virtual void take(std::span<const Score> scores) = 0;
 
   // Whether the number of its rows follows the cost model.
-  virtual bool follows_costs() const { return false; }
+  virtual bool uses_cost_model() const { return false; }
 
   // Whether it is still reading the tokens that the sequence had when it was made.
   bool prefilling() const { return caches.target.length() < initial_size_; }
@@ -54,11 +54,11 @@ class Decoder {
   Segment target_segment(Variant variant = Variant::kBase) { return {&context_.target, &caches.target, variant}; }
 
   // The sequence's tokens that the target has not read.
-  int unread() const { return sequence_.size() - caches.target.length(); }
+  int tokens_to_prefill() const { return sequence_.size() - caches.target.length(); }
 
-  // Plans causal rows for the next of them, with the cells of any images. `finish_reading` commits them.
-  std::span<Row> plan_reading(Plan& plan, int prefill_rows);
-  void finish_reading();
+  // Plans causal rows for the next of them, with the cells of any images. `commit_prefill` commits them.
+  std::span<Row> plan_prefill(Plan& plan, int prefill_rows);
+  void commit_prefill();
 
   DecodeContext context_;
   Sequence& sequence_;
@@ -69,7 +69,7 @@ class Decoder {
   void show_images(std::span<Row> rows, int begin, int end);
 
   int initial_size_;
-  int reading_ = 0;
+  int planned_rows_ = 0;
   std::vector<HiddenRows> cells_;  // Of the images being read.
 };
 

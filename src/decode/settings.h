@@ -87,12 +87,12 @@ struct CanvasSettings {
 };
 
 // `early` before step `switch_step`, and `late` from then on.
-struct StagedThreshold {
+struct SwitchedThreshold {
   float early = 0.9F;
   float late = 0.9F;
   int switch_step = 0;
 
-  bool operator==(const StagedThreshold&) const = default;
+  bool operator==(const SwitchedThreshold&) const = default;
 };
 
 struct TurboSettings {
@@ -100,7 +100,7 @@ struct TurboSettings {
   bool monotone = true;
   int flush_steps = std::numeric_limits<int>::max();
   AcceptRule rule = AcceptRule::kEntropyBound;
-  StagedThreshold threshold;
+  SwitchedThreshold threshold;
   double quota = 0;
   int window = 0;
   bool eos_early_stop = true;

@@ -122,7 +122,7 @@ Generation Engine::submit(std::string_view request_text) {
     if (!parts_->text.syntax.has_tool_calls()) reject("tools: this model has no syntax for calling them");
     reply.tools = &*tools;
   }
-  if (const std::optional<ReplyShape> shape = read_reply_shape(fields)) {
+  if (const std::optional<OutputConstraint> shape = read_output_constraint(fields)) {
     if (request.settings.stop_tokens.empty() || !request.settings.masked.eos_early_stop) {
       reject("structured output must end at a stop token, so it needs eos_early_stop and refuses ignore_eos");
     }

@@ -32,7 +32,7 @@ void Scheduler::step() {
   begin_costing();
   run(Phase::kDrafter);
   // Now a drafter's cache has caught up with a prefill, and no sliding page of the last chunk is gone yet.
-  for (Running& entry : running_) store_checkpoints(entry);
+  for (Running& entry : running_) store_snapshots(entry);
   run(Phase::kTarget);
 }
 
@@ -71,7 +71,7 @@ size_t Scheduler::expected_bytes(const Job& job) const {
 // prefix in the cache.
 void Scheduler::admit() {
   if (waiting_.empty()) return;
-  const auto unread = [](const Running& entry) {
+  const auto tokens_to_prefill = [](const Running& entry) {
     return entry.decoder && entry.decoder->prefilling()
                ? entry.job->sequence.size() - entry.decoder->caches.target.length()
                : 0;
@@ -81,7 +81,7 @@ void Scheduler::admit() {
   int widths = 0;
   size_t bytes = 0;
   for (const Running& entry : running_) {
-    rows += unread(entry);
+    rows += tokens_to_prefill(entry);
     widths += width(*entry.job);
     bytes += expected_bytes(*entry.job);
   }
@@ -94,7 +94,7 @@ void Scheduler::admit() {
     waiting_.pop_front();
     try {
       start(entry);
-      rows += unread(entry);
+      rows += tokens_to_prefill(entry);
     } catch (...) {
       end(entry, std::current_exception());
       running_.pop_back();
@@ -114,27 +114,27 @@ void Scheduler::start(Running& entry) {
   int shared_length = 0;
   try {
     shared_length = prefix_cache_.restore(key, caches);
-  } catch (const OutOfBlocks&) {
+  } catch (const CacheFull&) {
     // No room for a copy of the recurrent state: it starts from nothing, and planning makes room.
   }
   if (!job.prefilled) job.cached_tokens = std::min(caches.target.length(), job.sequence.prompt_size());
 
-  // Two tokens must follow a checkpoint: one for the cache's key, and one so that the drafter is still prefilling.
+  // Two tokens must follow a snapshot: one for the cache's key, and one so that the drafter is still prefilling.
   const int last = job.sequence.size() - 2;
   for (const int limit : {std::min(shared_length, job.stable_length - 1), job.stable_length - 1}) {
     const int length = shareable_length(key.images, std::min(limit, last));
-    if (length > caches.target.length()) entry.checkpoints.push_back(length);
+    if (length > caches.target.length()) entry.snapshots.push_back(length);
   }
-  if (context_.target.cache_layout().state_bytes > 0) entry.decoder->pauses = entry.checkpoints;
+  if (context_.target.cache_layout().state_bytes > 0) entry.decoder->pauses = entry.snapshots;
 }
 
 void Scheduler::begin_costing() {
-  Load load{.followers = 0, .other_rows = other_rows_};
+  Load load{.auto_requests = 0, .other_rows = other_rows_};
   for (const Running& entry : running_) {
-    load.followers += entry.decoder->follows_costs();
-    load.keys += entry.job->sequence.size();
+    load.auto_requests += entry.decoder->uses_cost_model();
+    load.kv_tokens += entry.job->sequence.size();
   }
-  if (load.followers == std::ssize(running_)) load.other_rows = 0;
+  if (load.auto_requests == std::ssize(running_)) load.other_rows = 0;
   costs_.begin_step(load);
 }
 
@@ -156,7 +156,7 @@ void Scheduler::run(Phase phase) {
     scores += static_cast<int>(entry.plan.requests().size());
     if (entry.decoder->prefilling()) {
       prefill_rows += count;
-    } else if (!entry.decoder->follows_costs()) {
+    } else if (!entry.decoder->uses_cost_model()) {
       other_rows += count;
     }
   }
@@ -201,7 +201,7 @@ void Scheduler::plan(Running& entry, Phase phase, int prefill_rows) {
       }
       entry.plan.reserve_slots();
       return;
-    } catch (const OutOfBlocks&) {
+    } catch (const CacheFull&) {
       if (!make_room()) end(entry, std::current_exception());
     } catch (...) {
       end(entry, std::current_exception());
@@ -230,8 +230,8 @@ void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase)
       fail("the model gave no usable token: its logits are not numbers");
     }
     if (phase == Phase::kTarget) {
-      job.sequence.counters.passes += entry.plan.segments().back().stage + 1;
-      if (job.prefilled) job.sequence.counters.decode_passes += entry.plan.segments().back().stage + 1;
+      job.sequence.counters.passes += entry.plan.segments().back().pass_index + 1;
+      if (job.prefilled) job.sequence.counters.decode_passes += entry.plan.segments().back().pass_index + 1;
     }
     job.peak_cache_bytes = std::max(job.peak_cache_bytes, pool_.used_bytes());
     entry.decoder->take(scores);
@@ -258,12 +258,12 @@ void Scheduler::catch_drafter_up(Running& entry) {
   }
 }
 
-void Scheduler::store_checkpoints(Running& entry) {
+void Scheduler::store_snapshots(Running& entry) {
   Caches& caches = entry.decoder->caches;
   const int length = caches.drafter ? caches.drafter->length() : caches.target.length();
-  for (; !entry.checkpoints.empty() && entry.checkpoints.front() <= length;
-       entry.checkpoints.erase(entry.checkpoints.begin())) {
-    store(entry, entry.checkpoints.front());
+  for (; !entry.snapshots.empty() && entry.snapshots.front() <= length;
+       entry.snapshots.erase(entry.snapshots.begin())) {
+    store(entry, entry.snapshots.front());
   }
   caches.target.trim();
   if (caches.drafter) caches.drafter->trim();
@@ -278,7 +278,7 @@ void Scheduler::store(const Running& entry, int limit) {
 
 void Scheduler::end(Running& entry, const std::exception_ptr& error) {
   if (options_.prefix_cache && !error) {
-    for (const int length : entry.checkpoints) store(entry, length);
+    for (const int length : entry.snapshots) store(entry, length);
     store(entry, entry.job->sequence.size());
   }
   entry.decoder = nullptr;

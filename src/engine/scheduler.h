@@ -46,7 +46,7 @@ class Scheduler {
     std::shared_ptr<Job> job;
     std::unique_ptr<Decoder> decoder;  // Null once it has ended or been preempted.
     Plan plan;
-    std::vector<int> checkpoints;  // Lengths at which its caches are still to be stored, ascending.
+    std::vector<int> snapshots;  // Lengths at which its caches are still to be stored, ascending.
   };
 
   enum class Phase { kDrafter, kTarget };
@@ -60,13 +60,13 @@ class Scheduler {
   bool make_room();
   void take(Running& entry, std::span<const Score> scores, Phase phase);
   void catch_drafter_up(Running& entry);
-  void store_checkpoints(Running& entry);
+  void store_snapshots(Running& entry);
   void store(const Running& entry, int limit);
   void end(Running& entry, const std::exception_ptr& error);
 
   SchedulerOptions options_;
   int prefill_rows_;
-  BlockPool pool_;
+  CachePool pool_;
   CostModel costs_;
   DecodeContext context_;
   Runner runner_;

@@ -161,7 +161,7 @@ struct Grammar {
 
 struct GrammarCompiler::Parts {
   // XGrammar's cache goes by the rules, and this one saves writing them. It is emptied when it is full.
-  std::string rules_for(const ReplyShape& shape) {
+  std::string rules_for(const OutputConstraint& shape) {
     std::string key = grammar::shape_key(shape);
     std::unique_lock lock(mutex);
     if (const auto known = rules_by_shape.find(key); known != rules_by_shape.end()) return known->second;
@@ -194,7 +194,7 @@ GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, const ReplySyntax& 
 
 GrammarCompiler::~GrammarCompiler() = default;
 
-std::shared_ptr<const Grammar> GrammarCompiler::compile(const ReplyShape& shape, Thought thought) const {
+std::shared_ptr<const Grammar> GrammarCompiler::compile(const OutputConstraint& shape, Thought thought) const {
   const Vocabulary& vocabulary = *parts_->vocabulary;
   if (vocabulary.thought_close == kNoToken) {
     if (thought == Thought::kOpen)

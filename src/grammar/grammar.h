@@ -30,7 +30,7 @@ class GrammarCompiler {
   ~GrammarCompiler();
 
   // Rejects a schema that cannot be enforced.
-  std::shared_ptr<const Grammar> compile(const ReplyShape& shape, Thought thought) const;
+  std::shared_ptr<const Grammar> compile(const OutputConstraint& shape, Thought thought) const;
 
  private:
   struct Parts;

@@ -44,7 +44,7 @@ class ReplyWriter {
         gemma_{Strings(rules_, Quoting::kMarkers, literal(syntax.string_quote)), literal(""), /*bare_keys=*/true},
         bare_strings_(rules_, Quoting::kBare, literal("")) {}
 
-  std::string write(const ReplyShape& shape) {
+  std::string write(const OutputConstraint& shape) {
     std::vector<std::string> replies;
     if (shape.schema != nullptr) {
       replies.push_back(at_place("response_format", *shape.schema,
@@ -56,7 +56,7 @@ class ReplyWriter {
   }
 
  private:
-  std::string calls(const ReplyShape& shape) {
+  std::string calls(const OutputConstraint& shape) {
     const Json no_parameters = {{"properties", Json::object()}};
     std::vector<std::string> bodies;
     for (const Json* tool : shape.tools) {
@@ -104,13 +104,13 @@ class ReplyWriter {
 
 }  // namespace
 
-std::string shape_key(const ReplyShape& shape) {
+std::string shape_key(const OutputConstraint& shape) {
   std::string key = strformat("{} {}", shape.several_calls, shape.schema != nullptr ? dump_json(*shape.schema) : "");
   for (const Json* tool : shape.tools) key += '\n' + dump_json(*tool);
   return key;
 }
 
-std::string write_reply_rules(const ReplyShape& shape, const CallSyntax& syntax) {
+std::string write_reply_rules(const OutputConstraint& shape, const CallSyntax& syntax) {
   return ReplyWriter(syntax).write(shape);
 }
 

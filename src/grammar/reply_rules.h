@@ -9,7 +9,7 @@
 namespace stretto {
 
 // What a request allows a reply to be. It points into the request.
-struct ReplyShape {
+struct OutputConstraint {
   const Json* schema = nullptr;    // Of an answer, if one is allowed.
   std::vector<const Json*> tools;  // The functions that may be called, each an object whose `name` is a string.
   bool several_calls = false;
@@ -29,10 +29,10 @@ struct CallSyntax {
 };
 
 // Equal for shapes that have the same rules.
-std::string shape_key(const ReplyShape& shape);
+std::string shape_key(const OutputConstraint& shape);
 
 // In EBNF. Rejects a schema that cannot be enforced.
-std::string write_reply_rules(const ReplyShape& shape, const CallSyntax& syntax);
+std::string write_reply_rules(const OutputConstraint& shape, const CallSyntax& syntax);
 
 }  // namespace grammar
 }  // namespace stretto

@@ -35,7 +35,7 @@ constexpr Limit kSizeLimits[] = {
 };
 constexpr double kLargestSoftCap = 1e6;
 
-void check_own_keys(const Config& config) {
+void check_own_kv(const Config& config) {
   for (const auto& [key, largest] : kSizeLimits) {
     if (const int size = config.get<int>(key, 0); size > largest) {
       fail("{}: {} is {}, but at most {} is supported", config.name(), key, size, largest);
@@ -52,9 +52,9 @@ void check_own_keys(const Config& config) {
 }  // namespace
 
 void check_limits(const Config& config) {
-  check_own_keys(config);
+  check_own_kv(config);
   for (const char* nested : {"text_config", "vision_config", "transformer_layer_config", "dflash_config"}) {
-    check_own_keys(config.child(nested));
+    check_own_kv(config.child(nested));
   }
 }
 

@@ -27,7 +27,7 @@ struct TargetTraits {
 };
 
 // Where a layer's keys and values lie in its model's cache.
-struct KeySource {
+struct KvSource {
   int group = 0;
   size_t layer_offset = 0;
   int kv_heads = 0;
@@ -48,7 +48,7 @@ class Target : public Model {
   void tap(std::vector<int> layers) { taps_ = std::move(layers); }
 
   // The last sliding or full layer that has keys of its own, in a model whose keys a drafter can read.
-  virtual std::optional<KeySource> last_keys(bool /*sliding*/) const { return std::nullopt; }
+  virtual std::optional<KvSource> last_kv(bool /*sliding*/) const { return std::nullopt; }
 
   // Null for a model that takes no images.
   virtual const VisionTower* vision() const { return nullptr; }

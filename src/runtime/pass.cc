@@ -16,34 +16,34 @@ RowRange Pass::range(Variant variant) const {
 }
 
 DeviceSpan<const Token> Pass::tokens(RowRange range) {
-  return stage_each<Token>(range, [](const Row& row) { return row.token; });
+  return upload_each<Token>(range, [](const Row& row) { return row.token; });
 }
 
 DeviceSpan<const float* const> Pass::inputs(RowRange range) {
-  return stage_each<const float*>(range, [](const Row& row) { return row.input; });
+  return upload_each<const float*>(range, [](const Row& row) { return row.input; });
 }
 
 DeviceSpan<float* const> Pass::outputs(float* Row::*output) {
   if (std::ranges::none_of(rows_, [output](const Row& row) { return row.*output != nullptr; })) return {};
-  return stage_each<float*>(all(), [output](const Row& row) { return row.*output; });
+  return upload_each<float*>(all(), [output](const Row& row) { return row.*output; });
 }
 
-const AttentionPlan* Pass::plan_attention(RowRange range, const AttentionShape& shape, const KeyRule& rule) {
-  key_segments_.clear();
+const AttentionPlan* Pass::plan_attention(RowRange range, const AttentionShape& shape, const KvRule& rule) {
+  kv_segments_.clear();
   for (const Segment& segment : segments_) {
     if (segment.first_row < range.first || segment.first_row >= range.first + range.count) continue;
-    key_segments_.push_back({segment.rows, segment.cache->page_table(rule.group)});
+    kv_segments_.push_back({segment.rows, segment.cache->page_table(rule.group)});
   }
-  key_rows_.clear();
+  kv_rows_.clear();
   for (const Row& row : rows().subspan(range.first, range.count)) {
     int lo = 0;
     if (rule.window > 0) {
       lo =
           rule.strict_window ? row.position + 1 - rule.window : std::min(row.block_begin, row.window_end - rule.window);
     }
-    key_rows_.push_back({row.slot, std::max(lo, 0), rule.causal ? row.position + 1 : row.block_end, row.path});
+    kv_rows_.push_back({row.slot, std::max(lo, 0), rule.causal ? row.position + 1 : row.block_end, row.path});
   }
-  return backend.plan_attention(shape, key_segments_, key_rows_);
+  return backend.plan_attention(shape, kv_segments_, kv_rows_);
 }
 
 DeviceSpan<const DeltaNetSegment> Pass::advance_recurrent_states() {
@@ -56,7 +56,7 @@ DeviceSpan<const DeltaNetSegment> Pass::advance_recurrent_states() {
         {cache.state(), segment.first_row, segment.rows, cache.length() - cache.state_length(), settled});
     cache.set_state_length(cache.length() + settled);
   }
-  return backend.stage<DeltaNetSegment>(recurrent_segments_);
+  return backend.upload_input<DeltaNetSegment>(recurrent_segments_);
 }
 
 Rows Pass::scored_rows(const Rows& x) {
@@ -66,7 +66,7 @@ Rows Pass::scored_rows(const Rows& x) {
     if (rows_[i].score >= 0) scored_.push_back(reinterpret_cast<const float*>(x.slice(i, 1).data));
   }
   const Rows copy = scratch.f32(static_cast<int>(scored_.size()), x.width);
-  backend.gather(backend.stage<const float*>(scored_), copy);
+  backend.gather(backend.upload_input<const float*>(scored_), copy);
   return copy;
 }
 

@@ -18,7 +18,7 @@ struct RowRange {
 };
 
 // Which of a row's keys a kind of layer sees.
-struct KeyRule {
+struct KvRule {
   int group = 0;               // Among the cache's page groups.
   int window = 0;              // 0 has no limit.
   bool causal = false;         // Rows do not see the later rows of their block.
@@ -41,11 +41,11 @@ class Pass {
 
   // One value for each row in the range, on the device.
   template <class T, class Function>
-  DeviceSpan<const T> stage_each(RowRange range, Function value_of) {
+  DeviceSpan<const T> upload_each(RowRange range, Function value_of) {
     bytes_.resize(range.count * sizeof(T));
     T* values = reinterpret_cast<T*>(bytes_.data());
     for (int i = 0; i < range.count; ++i) values[i] = value_of(rows_[range.first + i]);
-    return backend.stage<T>({values, static_cast<size_t>(range.count)});
+    return backend.upload_input<T>({values, static_cast<size_t>(range.count)});
   }
   DeviceSpan<const Token> tokens(RowRange range);
   DeviceSpan<const float* const> inputs(RowRange range);
@@ -54,7 +54,7 @@ class Pass {
   DeviceSpan<float* const> outputs(float* Row::*output);
 
   // `range` is all rows or one variant's.
-  const AttentionPlan* plan_attention(RowRange range, const AttentionShape& shape, const KeyRule& rule);
+  const AttentionPlan* plan_attention(RowRange range, const AttentionShape& shape, const KvRule& rule);
 
   // Also moves each cache's state up to the segment's last settled row, as the ops that take these will.
   DeviceSpan<const DeltaNetSegment> advance_recurrent_states();
@@ -76,8 +76,8 @@ class Pass {
 
   // Reused from pass to pass.
   std::vector<std::byte> bytes_;
-  std::vector<KeySegment> key_segments_;
-  std::vector<KeyRow> key_rows_;
+  std::vector<KvSegment> kv_segments_;
+  std::vector<KvRow> kv_rows_;
   std::vector<DeltaNetSegment> recurrent_segments_;
   std::vector<const float*> scored_;
 };

@@ -22,7 +22,7 @@ enum class Variant : uint8_t {
 };
 
 struct Row {
-  Token token = kNoToken;  // May be the picked_token of an earlier stage of the same plan.
+  Token token = kNoToken;  // May be the picked_token of an earlier pass of the same plan.
   int position = 0;
   int slot = 0;  // Where its keys and values go; -1 for nowhere.
 
@@ -31,7 +31,7 @@ struct Row {
   int block_begin = 0;
   int block_end = 0;
   int window_end = 0;
-  uint64_t path = 0;  // For a node of a draft tree: as KeyRow::path.
+  uint64_t path = 0;  // For a node of a draft tree: as KvRow::path.
 
   // Rows of HiddenRows, each optional.
   const float* input =
@@ -47,7 +47,8 @@ struct Segment {
   Model* model = nullptr;
   SequenceCache* cache = nullptr;
   Variant variant = Variant::kBase;
-  int stage = 0;    // Stages run in order, with no round trip to the host between them.
+  int pass_index =
+      0;            // A plan may take several passes. They run in order, with no round trip to the host between them.
   int drafts = 0;   // How many of the last rows may turn out not to be committed.
   float blend = 0;  // The share of each row's `input` in the hidden state that is scored.
 
@@ -79,7 +80,7 @@ class Plan {
   // Empty storage for a request's `adjustments`, which lasts until `clear`.
   std::vector<Adjustment>& new_adjustments();
 
-  // Makes sure that every slot has a page. Throws OutOfBlocks.
+  // Makes sure that every slot has a page. Throws CacheFull.
   void reserve_slots() const;
 
   std::span<const Segment> segments() const { return segments_; }

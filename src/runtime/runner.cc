@@ -20,7 +20,7 @@ void Runner::run(std::span<const Plan* const> plans) {
     }
   }
   std::ranges::sort(parts_, {}, [](const Part& part) {
-    return std::tuple(part.segment->stage, part.model, part.segment->variant, part.plan, part.segment->first_row);
+    return std::tuple(part.segment->pass_index, part.model, part.segment->variant, part.plan, part.segment->first_row);
   });
 
   device_index_.resize(first_score_.back());
@@ -28,7 +28,7 @@ void Runner::run(std::span<const Plan* const> plans) {
   try {
     for (auto begin = parts_.begin(); begin != parts_.end();) {
       const auto end = std::find_if(begin, parts_.end(), [&](const Part& part) {
-        return part.segment->stage != begin->segment->stage || part.model != begin->model;
+        return part.segment->pass_index != begin->segment->pass_index || part.model != begin->model;
       });
       queue_pass(plans, {begin, end});
       begin = end;

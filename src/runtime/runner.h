@@ -8,7 +8,7 @@
 
 namespace stretto {
 
-// Packs the segments of many plans into one pass per stage and model, and waits for the device once.
+// Packs the segments of many plans into one pass per pass index and model, and waits for the device once.
 class Runner {
  public:
   explicit Runner(Backend& backend) : pass_(backend) {}

@@ -40,7 +40,7 @@ struct Sequence {
   Layer layer;
   Attention inputs;
   std::vector<std::byte*> pages;
-  std::vector<KeyRow> rows;
+  std::vector<KvRow> rows;
 };
 
 // Rows [first, first + count) of a sequence.
@@ -52,8 +52,8 @@ struct Piece {
 
 enum class Use : uint8_t { kStoreAndAttend, kStore, kAttend };
 
-std::vector<KeyRow> causal_rows(int length, int window) {
-  std::vector<KeyRow> rows(length);
+std::vector<KvRow> causal_rows(int length, int window) {
+  std::vector<KvRow> rows(length);
   for (int i = 0; i < length; ++i) rows[i] = {i, std::max(0, i + 1 - window), i + 1};
   return rows;
 }
@@ -79,7 +79,7 @@ std::vector<double> twin_head(const Floats& x, int row, int head, int size, bool
 
 class AttentionTest : public BackendTest {
  protected:
-  Sequence make_sequence(const Layer& layer, std::vector<KeyRow> rows) {
+  Sequence make_sequence(const Layer& layer, std::vector<KvRow> rows) {
     const auto [heads, kv_heads, size] = layer.shape;
     const int length = static_cast<int>(rows.size());
     Attention op{.layer_offset = backend().page_layer_bytes(layer.shape), .epsilon = kEpsilon, .scale = layer.scale()};
@@ -114,8 +114,8 @@ class AttentionTest : public BackendTest {
   // One op over all the pieces, with the norms of the first.
   Floats run(const std::vector<Piece>& pieces, Use use = Use::kStoreAndAttend) {
     const AttentionShape& shape = pieces[0].sequence->layer.shape;
-    std::vector<KeySegment> segments;
-    std::vector<KeyRow> rows;
+    std::vector<KvSegment> segments;
+    std::vector<KvRow> rows;
     for (const auto& [sequence, first, count] : pieces) {
       segments.push_back({count, sequence->pages});
       rows.insert(rows.end(), sequence->rows.begin() + first, sequence->rows.begin() + first + count);
@@ -146,7 +146,7 @@ class AttentionTest : public BackendTest {
 
   // Runs a node's path as a chain, which overwrites the slots from `base` on, and returns the node's result.
   Floats run_as_chain(Sequence chain, int base, int row) {
-    const KeyRow node = chain.rows[row];
+    const KvRow node = chain.rows[row];
     std::vector<Piece> pieces;
     for (uint64_t rest = node.path; rest != 0; rest &= rest - 1) {
       const int source = base + std::countr_zero(rest);
@@ -259,11 +259,11 @@ TEST_P(AttentionTest, RowsMaySeeRangesThatLieApart) {
   Sequence sequence = make_sequence(kLayers[1], causal_rows(400, 400));
   std::fill_n(sequence.pages.begin() + 2, 7, nullptr);
   run({{&sequence, 3, 37}, {&sequence, 50, 10}, {&sequence, 300, 33}}, Use::kStore);
-  std::ranges::copy(std::vector<KeyRow>{{-1, 300, 333}, {-1, 3, 40}, {-1, 50, 60}, {-1, 7, 8}}, &sequence.rows[396]);
+  std::ranges::copy(std::vector<KvRow>{{-1, 300, 333}, {-1, 3, 40}, {-1, 50, 60}, {-1, 7, 8}}, &sequence.rows[396]);
   expect_twin({&sequence, 396, 4}, Use::kAttend);
 }
 
-TEST_P(AttentionTest, RowsWithoutSlotOrKeysWriteNothing) {
+TEST_P(AttentionTest, RowsWithoutSlotOrKvWriteNothing) {
   Sequence sequence = make_sequence(kLayers[3], causal_rows(53, 53));
   store(sequence, 50);
   sequence.rows[50] = {0, 0, 50};
@@ -375,7 +375,7 @@ TEST_P(AttentionTest, BatchOfTreesChangesNoBit) {
   }
 }
 
-TEST_P(AttentionTest, MovedKeysServeFromTheirNewSlots) {
+TEST_P(AttentionTest, MovedKvServesFromItsNewSlots) {
   for (const Layer& layer : kLayers) {
     Sequence sequence = make_sequence(layer, causal_rows(100, 100));
     store(sequence, 100);
@@ -385,7 +385,7 @@ TEST_P(AttentionTest, MovedKeysServeFromTheirNewSlots) {
     for (const int slot : {30, 33, 40, 70, 93}) path |= uint64_t{1} << (slot - 30);
     sequence.rows[99] = {-1, 0, 35, path};
     const Floats gathered = run({{&sequence, 99, 1}}, Use::kAttend);
-    backend().move_keys({layer.shape, 2, sequence.pages, moves});
+    backend().move_kv({layer.shape, 2, sequence.pages, moves});
     backend().finish();
     sequence.rows[99].path = 0;
     EXPECT_TRUE(same_bits(run({{&sequence, 99, 1}}, Use::kAttend), gathered)) << "head size " << layer.shape.head_size;

@@ -1,4 +1,4 @@
-// What only the GPU has: replayed graphs, memory that grows in mid-pass, and products large enough to be split.
+// What only the GPU has: replayed graphs, memory that grows in mid-pass, and matmuls large enough to be split.
 #include <numeric>
 
 #include "backend/harness.h"
@@ -14,8 +14,8 @@ class CudaTest : public BackendTest {
   }
 
   template <class T>
-  DeviceSpan<const T> stage(const std::vector<T>& values) {
-    return backend().stage(std::span(values));
+  DeviceSpan<const T> upload_input(const std::vector<T>& values) {
+    return backend().upload_input(std::span(values));
   }
 
   static const float* row_address(const Rows& rows, int row) {
@@ -31,7 +31,7 @@ TEST_P(CudaTest, AReplayedPassSeesNewStagedValuesAndArguments) {
   const Floats values = read(source);
   for (int pass = 0; pass < kPasses; ++pass) {
     const float scale = pass % 6 < 5 ? 1 : 2;
-    backend().gather(stage(std::vector{row_address(source, pass)}), picked);
+    backend().gather(upload_input(std::vector{row_address(source, pass)}), picked);
     backend().combine({.a = picked, .a_scale = scale, .out = picked});
     Floats expected = values.slice(pass, 1);
     for (float& value : expected.values) value *= scale;
@@ -47,10 +47,10 @@ TEST_P(CudaTest, StagedMemoryStaysValidWhileItGrows) {
     for (int row = 0; row < out.count; ++row) {
       std::vector<float> values(1000 << 4 * row);
       std::iota(values.begin(), values.end(), static_cast<float>(pass));
-      tails.push_back(stage(values).data + values.size() - out.width);
+      tails.push_back(upload_input(values).data + values.size() - out.width);
       std::copy(values.end() - out.width, values.end(), &expected(row, 0));
     }
-    backend().gather(stage(tails), out);
+    backend().gather(upload_input(tails), out);
     EXPECT_TRUE(same_bits(read(out), expected));
   }
 }
@@ -64,7 +64,7 @@ TEST_P(CudaTest, AbandonedOpsNeverRun) {
 }
 
 // The row counts reach every tile width, with the splits apart and together, and several items for a block of threads.
-TEST_P(CudaTest, EveryTilingOfASplitProductGivesTheSameBits) {
+TEST_P(CudaTest, EveryTilingOfASplitKMatmulGivesTheSameBits) {
   const int all_rows = brief() ? 140 : 4500;
   constexpr int kInputs = 2240;
   constexpr int kOutputs = 1000;

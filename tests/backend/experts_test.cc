@@ -67,8 +67,8 @@ class ExpertsTest : public BackendTest {
   void expect_twin(const Experts& op, WeightFormat format = WeightFormat::kBf16) {
     const Doubles expected = twin(op);
     backend().experts(op);
-    // Three products in a row; and the GPU rounds the gated values to BF16, which is like rounding weights.
-    EXPECT_TRUE(all_close(read(op.out), expected, 2 * product_tolerance(on_gpu() ? WeightFormat::kF32 : format)));
+    // Three matmuls in a row; and the GPU rounds the gated values to BF16, which is like rounding weights.
+    EXPECT_TRUE(all_close(read(op.out), expected, 2 * matmul_tolerance(on_gpu() ? WeightFormat::kF32 : format)));
   }
 
  private:

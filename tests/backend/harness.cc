@@ -156,7 +156,7 @@ std::unique_ptr<Backend> BackendTest::open(int threads) {
 bool BackendTest::brief() { return std::getenv("STRETTO_CUDA_RACECHECK") != nullptr; }
 
 // Each is about six standard deviations of the rounding that the back end is allowed.
-double BackendTest::product_tolerance(WeightFormat format) {
+double BackendTest::matmul_tolerance(WeightFormat format) {
   const bool affine = format == WeightFormat::kAffine4 || format == WeightFormat::kAffine8;
   if (affine && !on_gpu()) return 0.033;                       // Activations in steps of about 2.4 / 127.
   if (format != WeightFormat::kBf16 && on_gpu()) return 0.01;  // Weights in BF16.

@@ -93,8 +93,8 @@ class BackendTest : public testing::TestWithParam<TestDevice> {
   // Whether the longest GPU tests cut their sizes and loops, as they must under racecheck, which tracks every byte.
   static bool brief();
 
-  // How far a product of random_floats and random_weights may lie from the exact one.
-  static double product_tolerance(WeightFormat format);
+  // How far a matmul of random_floats and random_weights may lie from the exact one.
+  static double matmul_tolerance(WeightFormat format);
 
   // Another back end like this one. On the CPU it can use this one's memory and matrices.
   static std::unique_ptr<Backend> open(int threads);
@@ -104,7 +104,7 @@ class BackendTest : public testing::TestWithParam<TestDevice> {
   int uniform_int(int count);                                 // In [0, count).
   Floats random_floats(int rows, int cols, float scale = 1);  // Bell-shaped, with `scale` as the standard deviation.
 
-  // Of magnitude near cols^-1/2, so that products with random_floats are near 1. The planes lie at odd addresses.
+  // Of magnitude near cols^-1/2, so that matmuls with random_floats are near 1. The planes lie at odd addresses.
   TestWeights random_weights(int rows, int cols, const WeightOptions& options = {});
 
   // Device memory that lives as long as the test. As with Backend::allocate, call these before an op, not between it

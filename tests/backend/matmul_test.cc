@@ -28,41 +28,41 @@ class MatmulTest : public BackendTest {
     return read(out);
   }
 
-  void expect_product(int rows, int outputs, int inputs, const WeightOptions& options) {
+  void expect_matmul(int rows, int outputs, int inputs, const WeightOptions& options) {
     SCOPED_TRACE(testing::Message() << rows << " rows, " << outputs << "x" << inputs << " " << options);
     const TestWeights weights = random_weights(outputs, inputs, options);
     const Rows x = random_rows(rows, inputs, operand());
     EXPECT_TRUE(
-        all_close(multiply(*load(weights), x), product(read(x), weights.values), product_tolerance(options.format)));
+        all_close(multiply(*load(weights), x), product(read(x), weights.values), matmul_tolerance(options.format)));
   }
 };
 STRETTO_ON_EVERY_BACKEND(MatmulTest);
 
 TEST_P(MatmulTest, TakesAnyShapeOfFloats) {
   for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kF16, WeightFormat::kF32}) {
-    expect_product(1, 1, 1, {format});
-    expect_product(3, 4, 576, {format});
-    expect_product(5, 130, 4, {format});
-    expect_product(13, 72, 4304, {format});
-    expect_product(2, 4304, 72, {format});
-    expect_product(200, 65, 43, {format});
+    expect_matmul(1, 1, 1, {format});
+    expect_matmul(3, 4, 576, {format});
+    expect_matmul(5, 130, 4, {format});
+    expect_matmul(13, 72, 4304, {format});
+    expect_matmul(2, 4304, 72, {format});
+    expect_matmul(200, 65, 43, {format});
   }
 }
 
 TEST_P(MatmulTest, ReadsEveryFormat) {
   for (WeightOptions options : every_weight_format()) {
-    expect_product(1, 200, 1152, options);
-    expect_product(19, 4, 128, options);
+    expect_matmul(1, 200, 1152, options);
+    expect_matmul(19, 4, 128, options);
     options.overlapping_rows = true;
-    expect_product(7, 131, 384, options);
+    expect_matmul(7, 131, 384, options);
   }
-  expect_product(9, 70, 96, {WeightFormat::kAffine4, 32});
-  expect_product(9, 70, 576, {WeightFormat::kAffine8, 64});
-  expect_product(9, 70, 48, {WeightFormat::kNvfp4});
-  expect_product(9, 70, 72, {WeightFormat::kFp8});
+  expect_matmul(9, 70, 96, {WeightFormat::kAffine4, 32});
+  expect_matmul(9, 70, 576, {WeightFormat::kAffine8, 64});
+  expect_matmul(9, 70, 48, {WeightFormat::kNvfp4});
+  expect_matmul(9, 70, 72, {WeightFormat::kFp8});
 }
 
-// Activations that 8 bits hold exactly leave the CPU's integer products no excuse.
+// Activations that 8 bits hold exactly leave the CPU's integer matmuls no excuse.
 TEST_P(MatmulTest, IsExactOnActivationsOfEightBits) {
   if (on_gpu()) GTEST_SKIP() << "only the CPU quantizes activations";
   Floats x(14, 384);
@@ -73,7 +73,7 @@ TEST_P(MatmulTest, IsExactOnActivationsOfEightBits) {
   for (const WeightOptions& options : every_weight_format()) {
     const TestWeights weights = random_weights(70, 384, options);
     EXPECT_TRUE(all_close(multiply(*load(weights), upload(x)), product(x, weights.values),
-                          product_tolerance(WeightFormat::kF32)))
+                          matmul_tolerance(WeightFormat::kF32)))
         << options;
   }
 }
@@ -115,7 +115,7 @@ TEST_P(MatmulTest, RunsFullSizeOnTheGpu) {
     const Floats all = multiply(*matrix, x);
     for (const int row : {0, 31, 299}) {
       EXPECT_TRUE(
-          all_close(all.slice(row, 1), product(read(x.slice(row, 1)), weights.values), product_tolerance(format)));
+          all_close(all.slice(row, 1), product(read(x.slice(row, 1)), weights.values), matmul_tolerance(format)));
     }
     for (const int rows : {1, 8, 32}) EXPECT_TRUE(same_bits(multiply(*matrix, x.slice(0, rows)), all.slice(0, rows)));
   }
@@ -129,7 +129,7 @@ TEST_P(MatmulTest, StacksPartsOfMixedFormats) {
   const auto matrix = backend().load(MatrixSource{{q.view, k.view, v.view, z.view}});
   const Rows x = random_rows(9, 128, operand());
   EXPECT_TRUE(all_close(multiply(*matrix, x), product(read(x), stack({&q, &k, &v, &z})),
-                        product_tolerance(WeightFormat::kAffine4)));
+                        matmul_tolerance(WeightFormat::kAffine4)));
 }
 
 TEST_P(MatmulTest, GatesWithEachActivation) {
@@ -149,8 +149,7 @@ TEST_P(MatmulTest, GatesWithEachActivation) {
     Doubles expected = product(read(x), up.values);
     for (size_t i = 0; i < gates.values.size(); ++i) expected.values[i] *= activate(activation, gates.values[i]);
     // Each factor's error is multiplied by the other factor, which is rarely above 3.
-    EXPECT_TRUE(all_close(multiply(*matrix, x), expected, 3 * product_tolerance(up_format)))
-        << WeightOptions{up_format};
+    EXPECT_TRUE(all_close(multiply(*matrix, x), expected, 3 * matmul_tolerance(up_format))) << WeightOptions{up_format};
   }
 }
 
@@ -170,7 +169,7 @@ TEST_P(MatmulTest, ScalesAndAccumulatesWithinItsColumns) {
   for (int row = 0; row < 6; ++row) {
     for (int col = 0; col < 70; ++col) expected(row, 8 + col) -= 0.5 * products(row, col);
   }
-  EXPECT_TRUE(all_close(read(wide), expected, product_tolerance(WeightFormat::kBf16)));
+  EXPECT_TRUE(all_close(read(wide), expected, matmul_tolerance(WeightFormat::kBf16)));
 }
 
 TEST_P(MatmulTest, WritesOperands) {
@@ -215,7 +214,7 @@ TEST_P(MatmulTest, EmbedsFromEveryFormat) {
     const auto matrix = load(table);
     const Rows out = random_rows(8, table.values.cols);
     const Floats before = read(out);
-    backend().embed(*matrix, backend().stage<Token>(tokens), 8, out);
+    backend().embed(*matrix, backend().upload_input<Token>(tokens), 8, out);
 
     Doubles expected(out.count, out.width);
     for (int row = 0; row < out.count; ++row) {
@@ -237,7 +236,7 @@ TEST_P(MatmulTest, EmbedsTokensThatWerePickedOnTheDevice) {
   const ScoreRequest requests[2];
   const std::vector<Token> tokens = {picked_token(4), 92, picked_token(3)};
   backend().score({.hidden = hidden, .head = matrix.get(), .requests = requests, .first_score = 3});
-  backend().embed(*matrix, backend().stage<Token>(tokens), 1, out);
+  backend().embed(*matrix, backend().upload_input<Token>(tokens), 1, out);
   const Floats rows = read(out);
   EXPECT_TRUE(same_bits(rows.slice(0, 2), table.values.slice(91, 2)));
   EXPECT_TRUE(same_bits(rows.slice(2, 1), table.values.slice(90, 1)));

@@ -163,8 +163,8 @@ TEST_P(RowwiseTest, GathersAndScattersAroundNullPointers) {
   const auto address = [&](int row) { return reinterpret_cast<float*>(store.slice(row, 1).data); };
   const std::vector<const float*> from = {address(3), nullptr, address(0) + 1};
   const std::vector<float*> to = {nullptr, address(2), address(0)};
-  backend().gather(backend().stage<const float*>(from), out);
-  backend().scatter(x, backend().stage<float*>(to), 3);
+  backend().gather(backend().upload_input<const float*>(from), out);
+  backend().scatter(x, backend().upload_input<float*>(to), 3);
   expect_rows(out, [&](int row, int col) {
     return row == 0 ? stored(3, col) : row == 1 ? before(1, col) : stored(0, col + 1);
   });
@@ -179,7 +179,7 @@ TEST_P(RowwiseTest, RotaryAnglesStayAccurateAtLatePositions) {
   for (int pair = 0; pair < 18; ++pair) frequencies(0, pair) = std::pow(10000.0F, static_cast<float>(pair) / -18);
   const Rows uploaded = upload(frequencies);
   const Rows out = make_rows(5, 36);
-  backend().rotary_angles(backend().stage<int32_t>(positions), uploaded, 1.25F, out);
+  backend().rotary_angles(backend().upload_input<int32_t>(positions), uploaded, 1.25F, out);
   expect_rows(out, [&](int row, int col) {
     const double angle = static_cast<float>(positions[row]) * frequencies(0, col / 2);
     return 1.25 * (col % 2 == 0 ? std::cos(angle) : std::sin(angle));

@@ -13,8 +13,8 @@ namespace {
 
 constexpr double kImpossible = -std::numeric_limits<double>::infinity();
 
-// Logits reach 20, where F32 steps by 2e-6. Products, exponentials and sums over the vocabulary each add a few steps,
-// and a belief's temperature may double them.
+// Logits reach 20, where F32 steps by 2e-6. MatmulRunner, exponentials and sums over the vocabulary each add a few
+// steps, and a belief's temperature may double them.
 constexpr double kTolerance = 1e-4;
 
 // The rows of the head that `values` leaves possible, by falling value and then by rising index.
@@ -315,7 +315,7 @@ TEST_P(ScoringTest, SoftEmbeddingReadsEveryFormat) {
         for (int col = 0; col < expected.cols; ++col) expected(row, col) += p[i] * weights.values(i, col);
       }
     }
-    // Products may round these weights, or the activations to 8 bits, which moves p by a few percent; weights reach
+    // MatmulRunner may round these weights, or the activations to 8 bits, which moves p by a few percent; weights reach
     // 0.2. A misread weight would be off by about 0.07.
     EXPECT_TRUE(all_close(read(soft_embeddings_), expected, 0.01));
   }

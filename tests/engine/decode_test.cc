@@ -80,7 +80,7 @@ double simulate(const Machine& machine, int requests, const SpeculationSettings&
   int tokens = 0;
   double time = 0;
   while (tokens < 512 * requests) {
-    costs.begin_step({.followers = requests});
+    costs.begin_step({.auto_requests = requests});
     int drafts = 0;
     for (auto& policy : policies) {
       const int drafted = policy->choose({.drafts = 99});
@@ -133,7 +133,7 @@ TEST(AutoPolicy, GivesLikeRequestsOneBlockAndAnUnlikeOneItsOwn) {
   std::vector<int> drafts(16);
   uint64_t draws = 0;
   for (int step = 0; step < 60; ++step) {
-    costs.begin_step({.followers = 16});
+    costs.begin_step({.auto_requests = 16});
     for (int i = 0; i < 16; ++i) drafts[i] = policies[i]->choose({.drafts = 99});
     for (int i = 0; i < 16; ++i) policies[i]->observe(drafts[i], lucky_run(drafts[i], i == 0 ? 0 : 0.8, draws));
     const int rows = std::accumulate(drafts.begin(), drafts.end(), 16);
@@ -145,16 +145,16 @@ TEST(AutoPolicy, GivesLikeRequestsOneBlockAndAnUnlikeOneItsOwn) {
 
 TEST(CostModel, ShiftsWhatItKnowsToANewLoad) {
   CostModel costs;
-  costs.begin_step({.keys = 1000});
+  costs.begin_step({.kv_tokens = 1000});
   for (const int rows : {1, 1, 1, 16, 16, 16}) costs.record_pass(rows, kCpu.pass(rows));
-  costs.begin_step({.keys = 16000});
+  costs.begin_step({.kv_tokens = 16000});
   for (int i = 0; i < 3; ++i) costs.record_pass(16, kCpu.pass(16) + 2);
   EXPECT_DOUBLE_EQ(costs.pass_seconds(1).value(), kCpu.pass(1) + 2);
 }
 
 TEST(CostModel, SlowPassesByChanceRuleNoSizeOut) {
   CostModel costs;
-  costs.begin_step({.keys = 1000});
+  costs.begin_step({.kv_tokens = 1000});
   for (const int rows : {8, 8, 8, 16, 16, 16}) costs.record_pass(rows, kCpu.pass(rows));
   costs.record_pass(12, 1.3 * kCpu.pass(12));
   EXPECT_LE(costs.pass_seconds(12).value(), kCpu.pass(12));
@@ -164,16 +164,16 @@ TEST(CostModel, SlowPassesByChanceRuleNoSizeOut) {
   for (int i = 0; i < 20; ++i) costs.record_pass(8, 9);
   EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), kCpu.pass(8));
 
-  costs.begin_step({.keys = 16000});
+  costs.begin_step({.kv_tokens = 16000});
   for (const double extra : {9, 2}) costs.record_pass(16, kCpu.pass(16) + extra);
   EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), kCpu.pass(8) + 2);
 }
 
 TEST(CostModel, AGuessAtALargerSizeHidesNoTiming) {
   CostModel costs;
-  costs.begin_step({.keys = 1000});
+  costs.begin_step({.kv_tokens = 1000});
   for (const int rows : {4, 4, 4, 16, 16, 16}) costs.record_pass(rows, 1);
-  costs.begin_step({.keys = 16000});
+  costs.begin_step({.kv_tokens = 16000});
   for (const int rows : {4, 4, 4, 8, 8, 8}) costs.record_pass(rows, rows / 4.0);
   EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), 2);
 }

@@ -24,8 +24,8 @@ class ScriptedDrafter final : public Drafter {
       : real_(make_drafter(context)), sequence_(context.sequence), truth_(truth), right_(std::move(right)) {}
 
   DrafterTraits traits() const override { return real_->traits(); }
-  void watch(std::span<Row> rows) override { real_->watch(rows); }
-  Outlook outlook() override { return {sequence_.remaining() - 1}; }
+  void capture_features(std::span<Row> rows) override { real_->capture_features(rows); }
+  DraftOffer offer() override { return {sequence_.remaining() - 1}; }
   void plan(Plan& plan) override { real_->plan(plan); }
   void take(std::span<const Score> scores) override { real_->take(scores); }
   std::span<const Token> drafts() const override { return drafts_; }

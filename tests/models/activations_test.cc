@@ -64,7 +64,7 @@ class ActivationsTest : public BackendTest {
 
   void open_target(const std::string& name) {
     target_ = load(name, load_target);
-    pool_ = std::make_unique<BlockPool>(backend(), kPoolBytes);
+    pool_ = std::make_unique<CachePool>(backend(), kPoolBytes);
     runner_ = std::make_unique<Runner>(backend());
     cache_ = std::make_unique<SequenceCache>(target_->cache_layout(), *pool_);
     std::vector<int> taps(layers() + 1);
@@ -201,7 +201,7 @@ class ActivationsTest : public BackendTest {
     const auto [tapped, hidden] = prefill(stored, traits.feature_width);
     const Rows features = traits.takes_final_hidden ? hidden : tapped;
     const int length = features.count;
-    const bool borrows = traits.style == DraftStyle::kBorrower;
+    const bool borrows = traits.style == DraftStyle::kSharedKv;
     expect_states(read(borrows ? features.slice(length - 1, 1) : features), stored, "features");
 
     std::vector<Token> tokens = stored.tokens("input_ids");
@@ -223,7 +223,7 @@ class ActivationsTest : public BackendTest {
       for (Row& row : plan_.add_block({drafter.get(), &own}, length, block)) plan_.score(row, kBestTokens);
     } else {
       for (int i = borrows ? 0 : 1; i < std::ssize(drafts); ++i) {
-        const Segment segment{.model = drafter.get(), .cache = borrows ? cache_.get() : &own, .stage = i};
+        const Segment segment{.model = drafter.get(), .cache = borrows ? cache_.get() : &own, .pass_index = i};
         Row& row =
             plan_.add_causal(segment, length - 1 + (borrows ? 0 : i), {i > 0 ? &drafts[i - 1] : &tokens.back(), 1})[0];
         if (borrows) row.slot = -1;
@@ -239,7 +239,7 @@ class ActivationsTest : public BackendTest {
 
   WeightTotals totals_;
   std::unique_ptr<Target> target_;
-  std::unique_ptr<BlockPool> pool_;
+  std::unique_ptr<CachePool> pool_;
   std::unique_ptr<SequenceCache> cache_;
   std::unique_ptr<Runner> runner_;
   Plan plan_;

@@ -16,7 +16,7 @@ inline constexpr int kMaxChoices = 128;  // `n` times the number of prompts.
 enum class Endpoint { kChat, kText };
 
 // How the client wants its reply.
-struct ReplyShape {
+struct WireOptions {
   bool stream = false;
   bool final_usage = false;
   bool running_usage = false;
@@ -37,7 +37,7 @@ class Call {
   Call(Endpoint endpoint, Json fields, const Json& defaults, int max_choices);
 
   Endpoint endpoint() const { return endpoint_; }
-  const ReplyShape& shape() const { return shape_; }
+  const WireOptions& shape() const { return shape_; }
 
   // Choices are numbered prompt by prompt.
   int choices_per_prompt() const { return choices_per_prompt_; }
@@ -70,7 +70,7 @@ class Call {
   Json::array_t prompts_;
   int choices_per_prompt_ = 1;
   std::optional<uint64_t> first_seed_;
-  ReplyShape shape_;
+  WireOptions shape_;
 };
 
 }  // namespace stretto::server

@@ -40,7 +40,7 @@ class ChoiceFormat {
 
   const Engine& engine_;
   Endpoint endpoint_;
-  ReplyShape shape_;
+  WireOptions shape_;
   int index_;
   std::string echo_;
   bool begun_ = false;

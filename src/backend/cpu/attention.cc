@@ -29,7 +29,7 @@ void normalize_and_rotate(const Kernels& kernels, const Attention& op, const flo
 
 }  // namespace
 
-void move_keys(Machine& machine, const MoveKeys& op) {
+void move_kv(Machine& machine, const MoveKv& op) {
   for (const SlotMove& move : op.moves) {
     STRETTO_CHECK(move.to >= 0 && move.to <= move.from && move.from < std::ssize(op.pages) * kPageSlots);
   }
@@ -40,7 +40,7 @@ void move_keys(Machine& machine, const MoveKeys& op) {
       return reinterpret_cast<float*>(op.pages[slot / kPageSlots] + head * layout.bytes());
     };
     for (const auto& [from, to] : op.moves) {
-      machine.kernels.move_key_value(layout, from % kPageSlots, head_of(from), to % kPageSlots, head_of(to));
+      machine.kernels.move_kv_slot(layout, from % kPageSlots, head_of(from), to % kPageSlots, head_of(to));
     }
   });
 }
@@ -78,7 +78,7 @@ class AttentionWork::TileRun {
   void fold() {
     const int end_key = chunk_.first_key + kChunkKeys;
     for (int query = 0; query < tile_.queries; ++query) {
-      const KeyRow& keys = visible_[query];
+      const KvRow& keys = visible_[query];
       if (keys.hi <= chunk_.first_key || keys.lo >= end_key) continue;
       PartialAttention& partial = chunk_.partial(query);
       Total& total = totals_[query];
@@ -117,12 +117,12 @@ class AttentionWork::TileRun {
   int group_;
   int first_head_;
   AttentionChunk chunk_;
-  KeyRow visible_[kTileQueries];
+  KvRow visible_[kTileQueries];
   Total totals_[kTileQueries];
 };
 
-void AttentionWork::plan(const AttentionShape& shape, std::span<const KeySegment> segments,
-                         std::span<const KeyRow> rows) {
+void AttentionWork::plan(const AttentionShape& shape, std::span<const KvSegment> segments,
+                         std::span<const KvRow> rows) {
   STRETTO_CHECK(shape.head_size <= kMaxHeadSize && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0);
   shape_ = shape;
   rows_.assign(rows.begin(), rows.end());
@@ -133,14 +133,14 @@ void AttentionWork::plan(const AttentionShape& shape, std::span<const KeySegment
   visible_keys_ = 0;
 
   int row = 0;
-  for (const KeySegment& segment : segments) {
+  for (const KvSegment& segment : segments) {
     const int first_page = static_cast<int>(pages_.size());
     pages_.insert(pages_.end(), segment.pages.begin(), segment.pages.end());
     const int end_row = row + segment.rows;
     STRETTO_CHECK(end_row <= std::ssize(rows));
     add_tiles(row, end_row, first_page);
     for (; row < end_row; ++row) {
-      const KeyRow& keys = rows[row];
+      const KvRow& keys = rows[row];
       const int end_slot = keys.hi - std::popcount(keys.path) + static_cast<int>(std::bit_width(keys.path));
       STRETTO_CHECK(std::max(keys.slot + 1, end_slot) <= std::ssize(segment.pages) * kPageSlots);
       written_pages_.push_back(keys.slot < 0 ? nullptr : segment.pages[keys.slot / kPageSlots]);
@@ -167,7 +167,7 @@ void AttentionWork::add_tiles(int first_row, int end_row, int first_page) {
   }
 }
 
-void AttentionWork::store_keys(Machine& machine, const Attention& op) const {
+void AttentionWork::store_kv(Machine& machine, const Attention& op) const {
   const Kernels& kernels = machine.kernels;
   const int rows = static_cast<int>(rows_.size());
   const int size = shape_.head_size;
@@ -183,14 +183,14 @@ void AttentionWork::store_keys(Machine& machine, const Attention& op) const {
       normalize_and_rotate(kernels, op, row_of(op.k, row) + head * size, size, op.k_norm, row, key);
       const float* value = row_of(op.v, row) + head * size;
       if (op.normalize_v) kernels.norm(value, size, nullptr, op.epsilon, nullptr, 1, normalized);
-      kernels.store_key_value(key, op.normalize_v ? normalized : value, layout, rows_[row].slot % kPageSlots,
-                              reinterpret_cast<float*>(written_pages_[row] + op.layer_offset + head * layout.bytes()));
+      kernels.store_kv_slot(key, op.normalize_v ? normalized : value, layout, rows_[row].slot % kPageSlots,
+                            reinterpret_cast<float*>(written_pages_[row] + op.layer_offset + head * layout.bytes()));
     }
   });
 }
 
 void AttentionWork::run(Machine& machine, const Attention& op, Scratch& shared) const {
-  if (op.k) store_keys(machine, op);
+  if (op.k) store_kv(machine, op);
   if (!op.q || tiles_.empty()) return;
 
   const int tiles = static_cast<int>(tiles_.size());

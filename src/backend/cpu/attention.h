@@ -8,12 +8,12 @@
 
 namespace stretto::cpu {
 
-void move_keys(Machine& machine, const MoveKeys& op);
+void move_kv(Machine& machine, const MoveKv& op);
 
 // The CPU's AttentionPlan. It can be filled again for another pass, and keeps its memory.
 class AttentionWork {
  public:
-  void plan(const AttentionShape& shape, std::span<const KeySegment> segments, std::span<const KeyRow> rows);
+  void plan(const AttentionShape& shape, std::span<const KvSegment> segments, std::span<const KvRow> rows);
   void run(Machine& machine, const Attention& op, Scratch& shared) const;
 
  private:
@@ -30,12 +30,12 @@ class AttentionWork {
   class TileRun;
 
   void add_tiles(int first_row, int end_row, int first_page);
-  void store_keys(Machine& machine, const Attention& op) const;
+  void store_kv(Machine& machine, const Attention& op) const;
   int group() const { return shape_.heads / shape_.kv_heads; }
 
   AttentionShape shape_;
   std::vector<std::byte*> pages_;
-  std::vector<KeyRow> rows_;
+  std::vector<KvRow> rows_;
   std::vector<std::byte*> written_pages_;  // For each row; null if it writes nothing.
   std::vector<Tile> tiles_;
   int chunks_ = 0;

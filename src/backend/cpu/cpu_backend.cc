@@ -78,7 +78,7 @@ class CpuBackend final : public Backend {
   }
   size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override { return cpu::delta_net_layer_bytes(shape); }
 
-  const std::byte* stage_bytes(std::span<const std::byte> host) override {
+  const std::byte* upload_input_bytes(std::span<const std::byte> host) override {
     std::byte* staged = staged_.emplace_back(staging_.take(host.size())).get();
     upload(host, staged);
     return staged;
@@ -99,13 +99,13 @@ class CpuBackend final : public Backend {
   void matmul(const Matmul& op) override {
     if (op.x.count == 0) return;
     STRETTO_CHECK(op.x.count == op.out.count && op.x.element == Element::kF32 && op.out.element == Element::kF32);
-    const Product product{op};
-    products_.run({&product, 1});
+    const MatmulTask matmul{op};
+    matmuls_.run({&matmul, 1});
   }
   void experts(const Experts& op) override { mixer_.run(op); }
 
-  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
-                                      std::span<const KeyRow> rows) override {
+  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
+                                      std::span<const KvRow> rows) override {
     if (plans_in_use_ == plans_.size()) plans_.emplace_back();
     AttentionWork& work = plans_[plans_in_use_++];
     work.plan(shape, segments, rows);
@@ -114,7 +114,7 @@ class CpuBackend final : public Backend {
   void attention(const Attention& op) override {
     reinterpret_cast<const AttentionWork*>(op.plan)->run(machine_, op, shared_scratch_);
   }
-  void move_keys(const MoveKeys& op) override { cpu::move_keys(machine_, op); }
+  void move_kv(const MoveKv& op) override { cpu::move_kv(machine_, op); }
   void delta_net(const DeltaNet& op) override { cpu::delta_net(machine_, op, shared_scratch_); }
 
   void score(const Scoring& op) override {
@@ -142,8 +142,8 @@ class CpuBackend final : public Backend {
   Machine machine_;
   Arena weights_;
   Scratch shared_scratch_;
-  Products products_{machine_};
-  ExpertMixer mixer_{machine_, products_};
+  MatmulRunner matmuls_{machine_};
+  ExpertMixer mixer_{machine_, matmuls_};
   Scorer scorer_{machine_};
 
   // Until `finish`.

@@ -86,19 +86,19 @@ void ExpertMixer::run_round(const Experts& op) {
   const Rows both{memory, places, stride, stride};
   const Rows inner = both.columns(0, inner_width);
   const Rows results = both.columns(inner_width, op.out.width);
-  const auto run_chosen = [&](const auto& product_of) {
+  const auto run_chosen = [&](const auto& matmul_of) {
     batch_.clear();
     for (size_t i = 0; i < experts.size(); ++i) {
       const int count = first_places_[i + 1] - first_places_[i];
-      if (count > 0) batch_.push_back(product_of(experts[i], first_places_[i], count));
+      if (count > 0) batch_.push_back(matmul_of(experts[i], first_places_[i], count));
     }
-    products_.run(batch_);
+    matmuls_.run(batch_);
   };
   run_chosen([&](const PackedExperts::Expert& expert, int first, int count) {
-    return Product{{op.x, &expert.gate_up, inner.slice(first, count)}, &sorted_rows_[first]};
+    return MatmulTask{{op.x, &expert.gate_up, inner.slice(first, count)}, &sorted_rows_[first]};
   });
   run_chosen([&](const PackedExperts::Expert& expert, int first, int count) {
-    return Product{{inner.slice(first, count), &expert.down, results.slice(first, count)}};
+    return MatmulTask{{inner.slice(first, count), &expert.down, results.slice(first, count)}};
   });
 
   machine_.pool.run(rows, int64_t{places} * op.out.width, [&](int row, int) {

@@ -26,7 +26,7 @@ class PackedExperts final : public ExpertBank {
 // Sorts rows by expert, so that each expert's weights are read once for all its rows.
 class ExpertMixer {
  public:
-  ExpertMixer(Machine& machine, Products& products) : machine_(machine), products_(products) {}
+  ExpertMixer(Machine& machine, MatmulRunner& matmuls) : machine_(machine), matmuls_(matmuls) {}
 
   void run(const Experts& op);
 
@@ -42,11 +42,11 @@ class ExpertMixer {
   void run_round(const Experts& op);
 
   Machine& machine_;
-  Products& products_;
+  MatmulRunner& matmuls_;
   std::vector<Choice> choices_;    // [rows, top_k], by falling logit.
   std::vector<int> first_places_;  // [experts + 1].
   std::vector<int> sorted_rows_;
-  std::vector<Product> batch_;
+  std::vector<MatmulTask> batch_;
   Scratch results_;
 };
 

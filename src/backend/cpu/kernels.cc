@@ -13,9 +13,9 @@ namespace cpu {
 
 #define STRETTO_DECLARE_INSTALLERS(target, space) \
   namespace space {                               \
-  void install_affine_product(Kernels& kernels);  \
+  void install_affine_matmul(Kernels& kernels);   \
   void install_elementwise(Kernels& kernels);     \
-  void install_float_product(Kernels& kernels);   \
+  void install_float_matmul(Kernels& kernels);    \
   void install_pack_weights(Kernels& kernels);    \
   void install_sequence(Kernels& kernels);        \
   }
@@ -30,9 +30,9 @@ Kernels select_kernels(std::string_view target) {
 #define STRETTO_INSTALL(bit, space)                                               \
   if ((hwy::SupportedTargets() & (bit)) != 0 && target == hwy::TargetName(bit)) { \
     kernels.name = hwy::TargetName(bit);                                          \
-    space::install_affine_product(kernels);                                       \
+    space::install_affine_matmul(kernels);                                        \
     space::install_elementwise(kernels);                                          \
-    space::install_float_product(kernels);                                        \
+    space::install_float_matmul(kernels);                                         \
     space::install_pack_weights(kernels);                                         \
     space::install_sequence(kernels);                                             \
   }

@@ -32,9 +32,9 @@ struct AttentionChunk {
   int first_key = 0;
 
   int count = 0;
-  const float* queries = nullptr;   // [count, kQueryStride], scaled.
-  const KeyRow* visible = nullptr;  // [count].
-  std::byte* partials = nullptr;    // Those of queries that see nothing here mean nothing.
+  const float* queries = nullptr;  // [count, kQueryStride], scaled.
+  const KvRow* visible = nullptr;  // [count].
+  std::byte* partials = nullptr;   // Those of queries that see nothing here mean nothing.
 
   static size_t partial_bytes(HeadLayout head) { return sizeof(PartialAttention) + sizeof(float) * head.padded_size(); }
   PartialAttention& partial(int query) const {
@@ -103,8 +103,8 @@ struct Kernels {
   // Reads every byte of a multiple of 4096, as `streams` interleaved parts.
   float (*stream_through)(const std::byte* data, size_t bytes, int streams) = nullptr;
 
-  void (*store_key_value)(const float* key, const float* value, HeadLayout layout, int slot, float* head) = nullptr;
-  void (*move_key_value)(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) = nullptr;
+  void (*store_kv_slot)(const float* key, const float* value, HeadLayout layout, int slot, float* head) = nullptr;
+  void (*move_kv_slot)(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) = nullptr;
   void (*attend)(const AttentionChunk& chunk) = nullptr;
 
   // out = silu(the sum of inputs[tap] * weights[tap]), with `weights` as [taps, size].

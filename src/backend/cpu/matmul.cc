@@ -7,29 +7,29 @@
 namespace stretto::cpu {
 namespace {
 
-// Rows are cut finer than kMaxProductRows where a narrow matrix would leave threads idle.
+// Rows are cut finer than kMaxMatmulRows where a narrow matrix would leave threads idle.
 int row_blocks(int rows, int bands, int threads) {
   constexpr int kTasksPerThread = 3;
-  return std::max(ceil_div(rows, kMaxProductRows), std::min(rows / kMaxTileRows, kTasksPerThread * threads / bands));
+  return std::max(ceil_div(rows, kMaxMatmulRows), std::min(rows / kMaxTileRows, kTasksPerThread * threads / bands));
 }
 
 }  // namespace
 
-void Products::run(std::span<const Product> products) {
+void MatmulRunner::run(std::span<const MatmulTask> matmuls) {
   blocks_.clear();
   int packing_tasks = 0;
   int band_tasks = 0;
   size_t input_bytes = 0;
   int64_t work = 0;
-  for (const Product& product : products) {
-    const PackedMatrix& matrix = packed(*product.op.weights);
-    STRETTO_CHECK(product.op.x.width == matrix.inputs() && product.op.out.width == matrix.outputs());
-    const int rows = product.op.out.count;
+  for (const MatmulTask& matmul : matmuls) {
+    const PackedMatrix& matrix = packed(*matmul.op.weights);
+    STRETTO_CHECK(matmul.op.x.width == matrix.inputs() && matmul.op.out.width == matrix.outputs());
+    const int rows = matmul.op.out.count;
     const int bands = static_cast<int>(matrix.bands().size());
-    const int threads = machine_.pool.size() / static_cast<int>(products.size());
+    const int threads = machine_.pool.size() / static_cast<int>(matmuls.size());
     for (int first = 0, left = row_blocks(rows, bands, threads); left > 0; --left) {
       const int count = (rows - first) / left;
-      blocks_.push_back({&product, first, packing_tasks, band_tasks, input_bytes, {count}});
+      blocks_.push_back({&matmul, first, packing_tasks, band_tasks, input_bytes, {count}});
       first += count;
       packing_tasks += count;
       band_tasks += bands;
@@ -39,7 +39,7 @@ void Products::run(std::span<const Product> products) {
   }
   auto* inputs = inputs_.reserve<std::byte>(input_bytes);
   for (Block& block : blocks_) {
-    block.input = packed(*block.product->op.weights).place_input(block.input.count, inputs + block.input_offset);
+    block.input = packed(*block.matmul->op.weights).place_input(block.input.count, inputs + block.input_offset);
   }
 
   const auto block_of = [&](int task, int Block::*first_task) -> const Block& {
@@ -47,7 +47,7 @@ void Products::run(std::span<const Product> products) {
   };
   machine_.pool.run(packing_tasks, static_cast<int64_t>(input_bytes / 2), [&](int task, int) {
     const Block& block = block_of(task, &Block::first_packing_task);
-    const auto& [op, x_rows] = *block.product;
+    const auto& [op, x_rows] = *block.matmul;
     const int row = task - block.first_packing_task;
     const int source = x_rows != nullptr ? x_rows[block.first_row + row] : block.first_row + row;
     packed(*op.weights).pack_row(machine_.kernels, row_of(op.x, source), row, block.input);
@@ -58,8 +58,8 @@ void Products::run(std::span<const Product> products) {
   });
 }
 
-void Products::multiply_band(const Block& block, int band_index, int thread) {
-  const Matmul& op = block.product->op;
+void MatmulRunner::multiply_band(const Block& block, int band_index, int thread) {
+  const Matmul& op = block.matmul->op;
   const PackedMatrix& matrix = packed(*op.weights);
   const PackedMatrix::Band& band = matrix.bands()[band_index];
   const int size = block.input.count * kStripOutputs;

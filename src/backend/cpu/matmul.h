@@ -8,24 +8,24 @@
 namespace stretto::cpu {
 
 // So many rows take a band together. Their packed activations are read again for each band, and should stay in cache.
-inline constexpr int kMaxProductRows = 192;
+inline constexpr int kMaxMatmulRows = 192;
 
-struct Product {
+struct MatmulTask {
   Matmul op;
   const int* x_rows = nullptr;  // If set, row i of the result comes from this row of op.x.
 };
 
-// Runs independent products as one parallel job.
-class Products {
+// Runs independent matmuls as one parallel job.
+class MatmulRunner {
  public:
-  explicit Products(Machine& machine) : machine_(machine) {}
+  explicit MatmulRunner(Machine& machine) : machine_(machine) {}
 
-  void run(std::span<const Product> products);
+  void run(std::span<const MatmulTask> matmuls);
 
  private:
-  // Some consecutive rows of one product.
+  // Some consecutive rows of one matmul.
   struct Block {
-    const Product* product;
+    const MatmulTask* matmul;
     int first_row;
     int first_packing_task;  // A task packs a row,
     int first_band_task;     // or multiplies a band.

@@ -52,7 +52,7 @@ PackedMatrix::PackedMatrix(const MatrixSource& source, Machine& machine, Arena& 
   const bool gated = !source.gate_parts.empty();
   STRETTO_CHECK(outputs() > 0 && inputs() > 0 && (!gated || total_rows(source.gate_parts) == outputs()));
 
-  // Strips lie in the order in which a product reads them.
+  // Strips lie in the order in which a matmul reads them.
   struct Placement {
     WeightView view;
     size_t offset;

@@ -40,7 +40,7 @@ void Scorer::run(const Scoring& op, std::span<Score> scores) {
   const int rows = op.hidden.count;
   STRETTO_CHECK(std::ssize(op.requests) == rows && op.hidden.width == op.head->inputs());
   for (int first = 0; first < rows;) {
-    const int even_share = (rows - first) / ceil_div(rows - first, kMaxProductRows);
+    const int even_share = (rows - first) / ceil_div(rows - first, kMaxMatmulRows);
     const int count = plan_tile(rows_of(op, first, even_share));
     run_tile(rows_of(op, first, count), scores.subspan(first, count));
     first += count;

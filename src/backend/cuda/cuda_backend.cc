@@ -52,7 +52,7 @@ class CudaBackend final : public Backend {
   size_t page_layer_bytes(const AttentionShape& shape) const override { return cuda::page_layer_bytes(shape); }
   size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override { return cuda::delta_net_layer_bytes(shape); }
 
-  const std::byte* stage_bytes(std::span<const std::byte> host) override { return queue_.stage(host); }
+  const std::byte* upload_input_bytes(std::span<const std::byte> host) override { return queue_.upload_input(host); }
 
   void embed(const Matrix& table, DeviceSpan<const Token> tokens, float scale, Rows out) override {
     cuda::embed(queue_, table, tokens, scale, out);
@@ -71,13 +71,13 @@ class CudaBackend final : public Backend {
   void matmul(const Matmul& op) override { cuda::matmul(queue_, op); }
   void experts(const Experts& op) override { cuda::experts(queue_, op); }
 
-  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KeySegment> segments,
-                                      std::span<const KeyRow> rows) override {
+  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
+                                      std::span<const KvRow> rows) override {
     return cuda::plan_attention(queue_, shape, segments, rows);
   }
 
   void attention(const Attention& op) override { cuda::attention(queue_, op); }
-  void move_keys(const MoveKeys& op) override { cuda::move_keys(queue_, op); }
+  void move_kv(const MoveKv& op) override { cuda::move_kv(queue_, op); }
   void delta_net(const DeltaNet& op) override { cuda::delta_net(queue_, op); }
   void score(const Scoring& op) override { cuda::score(queue_, op); }
 

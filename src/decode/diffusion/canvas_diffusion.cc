@@ -13,8 +13,8 @@ CanvasDecoder::CanvasDecoder(const DecodeContext& context, Sequence& sequence)
 }
 
 void CanvasDecoder::plan(Plan& plan, int prefill_rows) {
-  if (unread() > 0) {
-    plan_reading(plan, prefill_rows);
+  if (tokens_to_prefill() > 0) {
+    plan_prefill(plan, prefill_rows);
   } else {
     plan_step(plan);
   }
@@ -68,9 +68,9 @@ void CanvasDecoder::plan_step(Plan& plan) {
 }
 
 void CanvasDecoder::take(std::span<const Score> scores) {
-  if (unread() > 0) {
-    finish_reading();
-    if (unread() == 0) begin();
+  if (tokens_to_prefill() > 0) {
+    commit_prefill();
+    if (tokens_to_prefill() == 0) begin();
     return;
   }
   for (size_t i = 0; i < scores.size(); ++i) {

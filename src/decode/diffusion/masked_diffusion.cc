@@ -24,16 +24,16 @@ class MaskedDecoder final : public Decoder {
   }
 
   void plan(Plan& plan, int prefill_rows) override {
-    if (unread() == 0) {
+    if (tokens_to_prefill() == 0) {
       plan_step(plan);
       return;
     }
-    const std::span<Row> rows = plan_reading(plan, prefill_rows);
-    if (std::ssize(rows) == unread()) plan.score(rows.back(), anchor_request(plan));
+    const std::span<Row> rows = plan_prefill(plan, prefill_rows);
+    if (std::ssize(rows) == tokens_to_prefill()) plan.score(rows.back(), anchor_request(plan));
   }
 
   void take(std::span<const Score> scores) override {
-    if (unread() == 0) {
+    if (tokens_to_prefill() == 0) {
       unmask(scores);
     } else {
       sequence_.counters.commit_passes += !prefilling();
@@ -41,7 +41,7 @@ class MaskedDecoder final : public Decoder {
         guide_->start_steering();  // The same rows run again, with the mask.
         return;
       }
-      finish_reading();
+      commit_prefill();
       if (scores.empty()) return;
       start_block(scores.front());
     }
@@ -87,7 +87,7 @@ class MaskedDecoder final : public Decoder {
       // First a causal pass over the same block: its row i - 1 also predicts position i.
       if (causal_.count() < size) causal_ = HiddenRows(context_.pool, size, context_.target.traits().hidden_size);
       for (Row& row : plan.add_causal(segment, position, block_)) row.hidden = causal_.row(row.position - position);
-      segment.stage = 1;
+      segment.pass_index = 1;
       segment.blend = settings_.ar_weight;
     }
     const std::span<Row> rows = plan.add_block(segment, position, block_);

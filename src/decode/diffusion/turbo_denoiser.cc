@@ -54,7 +54,7 @@ class TurboDenoiser final : public CanvasDecoder {
     } else if (turbo_.rule == AcceptRule::kEntropyBound) {
       chosen_.resize(std::max(rank_by_entropy(), static_cast<int>(turbo_.quota * scored_.size())));
     } else {
-      const StagedThreshold& staged = turbo_.threshold;
+      const SwitchedThreshold& staged = turbo_.threshold;
       const float threshold = step_ <= staged.switch_step ? staged.early : staged.late;
       const auto confidence = [&](int row) { return beliefs_[row].best_probability; };
       chosen_.clear();

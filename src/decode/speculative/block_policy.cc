@@ -13,7 +13,7 @@ class FixedPolicy final : public BlockPolicy {
  public:
   explicit FixedPolicy(int block_size) : block_size_(block_size) {}
 
-  int choose(const Outlook& outlook) override { return std::min(block_size_ - 1, outlook.drafts); }
+  int choose(const DraftOffer& offer) override { return std::min(block_size_ - 1, offer.drafts); }
 
  private:
   int block_size_;
@@ -24,7 +24,7 @@ class DoublingPolicy final : public BlockPolicy {
  public:
   explicit DoublingPolicy(int block_size) : max_(block_size), min_(std::min(block_size, 8)), window_(min_) {}
 
-  int choose(const Outlook& outlook) override { return std::min(window_ - 1, outlook.drafts); }
+  int choose(const DraftOffer& offer) override { return std::min(window_ - 1, offer.drafts); }
 
   void observe(int drafted, int accepted) override {
     if (drafted == 0) return;
@@ -56,8 +56,8 @@ class SteppingPolicy final : public BlockPolicy {
  public:
   explicit SteppingPolicy(int block_size) : block_size_(block_size) {}
 
-  int choose(const Outlook& outlook) override {
-    const int largest = std::min(block_size_, outlook.drafts + 1);
+  int choose(const DraftOffer& offer) override {
+    const int largest = std::min(block_size_, offer.drafts + 1);
     if (rounds_.empty()) return largest - 1;
     double drafted = 0;
     double accepted = 0;
@@ -87,14 +87,14 @@ class SteppingPolicy final : public BlockPolicy {
 };
 
 // mlx-vlm's rule for Gemma's assistant: go beyond its own block size only while that one is mostly accepted whole.
-class EarnedPolicy final : public BlockPolicy {
+class ExtendingPolicy final : public BlockPolicy {
  public:
-  EarnedPolicy(int block_size, int own) : block_size_(block_size), own_(std::min(own, block_size)) {}
+  ExtendingPolicy(int block_size, int own) : block_size_(block_size), own_(std::min(own, block_size)) {}
 
-  int choose(const Outlook& outlook) override {
+  int choose(const DraftOffer& offer) override {
     const auto whole = std::ranges::count_if(rounds_, [&](const Round& round) { return round.accepted >= own_ - 1; });
-    const bool earned = rounds_.size() >= 8 && whole >= 0.65 * rounds_.size();
-    return std::min((earned ? block_size_ : own_) - 1, outlook.drafts);
+    const bool extends = rounds_.size() >= 8 && whole >= 0.65 * rounds_.size();
+    return std::min((extends ? block_size_ : own_) - 1, offer.drafts);
   }
 
   void observe(int drafted, int accepted) override { remember(rounds_, {drafted, accepted}, 32); }
@@ -112,17 +112,17 @@ class AutoPolicy final : public BlockPolicy {
  public:
   AutoPolicy(DraftKind kind, int block_size, CostModel& costs) : kind_(kind), block_size_(block_size), costs_(costs) {}
 
-  int choose(const Outlook& outlook) override {
-    const int most = std::min(block_size_ - 1, outlook.drafts);
-    grade_ = &grades_[outlook.grade];
-    pool_ = static_cast<int>(kind_) * Outlook::kGrades + outlook.grade;
-    if (grade_->seen.trials == 0) grade_->seen = {kPriorTrials * outlook.prior_acceptance, kPriorTrials};
+  int choose(const DraftOffer& offer) override {
+    const int most = std::min(block_size_ - 1, offer.drafts);
+    level_ = &levels_[offer.level];
+    pool_ = static_cast<int>(kind_) * DraftOffer::kQualityLevels + offer.level;
+    if (level_->seen.trials == 0) level_->seen = {kPriorTrials * offer.prior_acceptance, kPriorTrials};
     if (most == 0 || !costs_.has_timings()) return 0;
     if (const int drafts = best_drafts(acceptance(), most); drafts > 0) {
-      grade_->probe_step = 0;
+      level_->probe_step = 0;
       return drafts;
     }
-    return probe_is_due() && best_drafts(kHopefulAcceptance, most) > 0 ? std::min(most, kProbeDrafts) : 0;
+    return probe_is_due() && best_drafts(kOptimisticAcceptance, most) > 0 ? std::min(most, kProbeDrafts) : 0;
   }
 
   // With the bonus token, these sizes fill a GPU's row tiles.
@@ -143,12 +143,12 @@ class AutoPolicy final : public BlockPolicy {
   }
 
   void observe(int drafted, int accepted) override {
-    Acceptance& seen = grade_->seen;
+    Acceptance& seen = level_->seen;
     if (drafted > 0) {
       // Drafts after the first wrong one say nothing. Evidence from before a pause counts for less.
-      const double kept = grade_->probe_step > 0 ? kKeptOverPause : kKeptPerRound;
+      const double kept = level_->probe_step > 0 ? kKeptOverPause : kKeptPerRound;
       seen = {kept * seen.hits + accepted, kept * seen.trials + std::min(accepted + 1, drafted)};
-      if (accepted == drafted) grade_->probe_interval = kMinProbeInterval;
+      if (accepted == drafted) level_->probe_interval = kMinProbeInterval;
     }
     costs_.share(pool_, seen);
   }
@@ -160,12 +160,12 @@ class AutoPolicy final : public BlockPolicy {
   static constexpr double kMinGain = 1.02;  // Timings are not exact, and plain decoding is the safe side.
   static constexpr double kClearDeviations = 3;
   static constexpr double kMaxTreeCost = 1.2;
-  static constexpr double kHopefulAcceptance = 0.9;
+  static constexpr double kOptimisticAcceptance = 0.9;
   static constexpr int kProbeDrafts = 2;
   static constexpr int kMinProbeInterval = 8;
   static constexpr int kMaxProbeInterval = 128;
 
-  struct Grade {
+  struct LevelState {
     Acceptance seen;
     int probe_interval = kMinProbeInterval;
     int64_t probe_step = 0;  // 0 while drafting pays.
@@ -174,7 +174,7 @@ class AutoPolicy final : public BlockPolicy {
   // A request takes the batch's rate unless its own clearly differs. Luck would otherwise scatter the block sizes, and
   // the pass would have another number of rows than was priced, and a new one at every step.
   double acceptance() const {
-    const Acceptance& own = grade_->seen;
+    const Acceptance& own = level_->seen;
     const Acceptance all = costs_.pooled(pool_);
     if (all.trials == 0) return own.rate();
     const double variance = all.rate() * (1 - all.rate()) / own.trials;
@@ -207,10 +207,10 @@ class AutoPolicy final : public BlockPolicy {
 
   // Probes fall on multiples of a power of two, so that idle requests share the drafter's pass.
   bool probe_is_due() {
-    const bool due = grade_->probe_step > 0 && costs_.step() >= grade_->probe_step;
-    if (due) grade_->probe_interval = std::min(2 * grade_->probe_interval, kMaxProbeInterval);
-    if (due || grade_->probe_step == 0) {
-      grade_->probe_step = (costs_.step() / grade_->probe_interval + 1) * grade_->probe_interval;
+    const bool due = level_->probe_step > 0 && costs_.step() >= level_->probe_step;
+    if (due) level_->probe_interval = std::min(2 * level_->probe_interval, kMaxProbeInterval);
+    if (due || level_->probe_step == 0) {
+      level_->probe_step = (costs_.step() / level_->probe_interval + 1) * level_->probe_interval;
     }
     return due;
   }
@@ -218,8 +218,8 @@ class AutoPolicy final : public BlockPolicy {
   DraftKind kind_;
   int block_size_;
   CostModel& costs_;
-  std::array<Grade, Outlook::kGrades> grades_;
-  Grade* grade_ = nullptr;  // Of the present round, as is the pool.
+  std::array<LevelState, DraftOffer::kQualityLevels> levels_;
+  LevelState* level_ = nullptr;  // Of the present round, as is the pool.
   int pool_ = 0;
 };
 
@@ -235,7 +235,8 @@ std::unique_ptr<BlockPolicy> make_block_policy(const SpeculationSettings& settin
   if (policy == DraftPolicy::kAdaptive) {
     if (kind == DraftKind::kSelf || kind == DraftKind::kNgram) return std::make_unique<DoublingPolicy>(block_size);
     if (kind == DraftKind::kDflash) return std::make_unique<SteppingPolicy>(block_size);
-    if (drafter.style == DraftStyle::kBorrower) return std::make_unique<EarnedPolicy>(block_size, drafter.block_size);
+    if (drafter.style == DraftStyle::kSharedKv)
+      return std::make_unique<ExtendingPolicy>(block_size, drafter.block_size);
   }
   return std::make_unique<FixedPolicy>(block_size);
 }

@@ -9,11 +9,11 @@
 namespace stretto {
 
 // What a drafter can offer for the coming round.
-struct Outlook {
-  static constexpr int kGrades = 4;
+struct DraftOffer {
+  static constexpr int kQualityLevels = 4;
 
   int drafts = 0;  // At most.
-  int grade = 0;   // Rounds of one grade are alike in how often their drafts are right.
+  int level = 0;   // Rounds of one level are alike in how often their drafts are right.
   double prior_acceptance = 0.7;
 };
 
@@ -21,8 +21,8 @@ class BlockPolicy {
  public:
   virtual ~BlockPolicy() = default;
 
-  // From 0 to outlook.drafts.
-  virtual int choose(const Outlook& outlook) = 0;
+  // From 0 to offer.drafts.
+  virtual int choose(const DraftOffer& offer) = 0;
 
   // The largest tree that costs little more than a chain of `drafts`, in nodes; 0 if there is none.
   virtual int affordable_tree(int /*drafts*/) const { return 0; }

@@ -32,9 +32,9 @@ class Drafter {
   virtual DrafterTraits traits() const = 0;
 
   // Before the target runs these rows, which follow its committed ones. A drafter asks here for their features.
-  virtual void watch(std::span<Row> /*rows*/) {}
+  virtual void capture_features(std::span<Row> /*rows*/) {}
 
-  virtual Outlook outlook() = 0;
+  virtual DraftOffer offer() = 0;
 
   // `count` may be 0, and is during a prefill; a drafter may still have rows of its own to run.
   virtual void start(int count) = 0;
@@ -47,7 +47,7 @@ class Drafter {
   virtual void want_alternatives() {}
   virtual std::span<const Score> alternatives() const { return {}; }
 
-  // After a tree was verified: which of the watched rows are being committed.
+  // After a tree was verified: which of the captured rows are being committed.
   virtual void keep(std::span<const int> /*rows*/) {}
 };
 

@@ -20,7 +20,7 @@ class ModelDrafter final : public Drafter {
  public:
   explicit ModelDrafter(const DrafterContext& context)
       : context_(context), model_(*context.shared.draft_model), traits_(model_.traits()) {
-    if (traits_.style == DraftStyle::kBorrower) return;
+    if (traits_.style == DraftStyle::kSharedKv) return;
     context.caches.drafter.emplace(model_.cache_layout(), context.shared.pool);
     context.caches.drafter_layout = &model_.cache_layout();
   }
@@ -28,8 +28,8 @@ class ModelDrafter final : public Drafter {
   DrafterTraits traits() const override { return traits_; }
 
   // Rows that are then rejected are overwritten by the next pass's.
-  void watch(std::span<Row> rows) override {
-    if (traits_.style == DraftStyle::kBorrower || backlog() == 0) {
+  void capture_features(std::span<Row> rows) override {
+    if (traits_.style == DraftStyle::kSharedKv || backlog() == 0) {
       first_feature_ = committed();
       const int capacity = std::max(static_cast<int>(rows.size()), kFeatureRows);
       if (features_.count() != capacity) {
@@ -40,7 +40,7 @@ class ModelDrafter final : public Drafter {
     for (Row& row : rows) (traits_.takes_final_hidden ? row.hidden : row.features) = feature(row.slot);
   }
 
-  Outlook outlook() override { return {context_.sequence.remaining()}; }
+  DraftOffer offer() override { return {context_.sequence.remaining()}; }
 
   void start(int count) override {
     count_ = count;
@@ -50,7 +50,7 @@ class ModelDrafter final : public Drafter {
     // In a prefill the features are many, and at the end the prefix cache wants them.
     const bool eager = committed() + 1 < context_.sequence.size() || context_.sequence.finish_reason();
     due_ = count > 0 || !kept_.empty() ||
-           (traits_.style != DraftStyle::kBorrower && backlog() >= (eager ? 1 : kMaxBacklog));
+           (traits_.style != DraftStyle::kSharedKv && backlog() >= (eager ? 1 : kMaxBacklog));
   }
 
   void plan(Plan& plan) override {
@@ -60,7 +60,7 @@ class ModelDrafter final : public Drafter {
     switch (traits_.style) {
       case DraftStyle::kBlock: plan_block(plan); break;
       case DraftStyle::kChain: plan_chain(plan); break;
-      case DraftStyle::kBorrower: plan_borrowing(plan); break;
+      case DraftStyle::kSharedKv: plan_over_shared_kv(plan); break;
     }
   }
 
@@ -69,7 +69,7 @@ class ModelDrafter final : public Drafter {
     // A drafter whose logits are not numbers costs only its drafts.
     scores = scores.first(std::ranges::find(scores, kNoToken, &Score::token) - scores.begin());
     for (const Score& score : scores) drafts_.push_back(score.token);
-    if (traits_.style != DraftStyle::kBorrower) cache().commit(backlog());
+    if (traits_.style != DraftStyle::kSharedKv) cache().commit(backlog());
     if (wants_alternatives_) alternatives_.assign(scores.begin(), scores.end());
     kept_.clear();
     due_ = false;
@@ -91,7 +91,7 @@ class ModelDrafter final : public Drafter {
     return features_.row(kept_.empty() ? index : kept_[index]);
   }
 
-  // Asks for draft `index`, and returns the handle by which a later stage takes it as input.
+  // Asks for draft `index`, and returns the handle by which a later pass takes it as input.
   Token score(Plan& plan, Row& row, int index) const {
     const float weight = context_.noise_weight(default_noise_weight(traits_));
     if (traits_.state_width > 0) row.hidden = state_.row(0);
@@ -125,17 +125,17 @@ class ModelDrafter final : public Drafter {
     Token token = score(plan, last, 0);
     for (int i = 1; i < count_; ++i) {
       Row& row =
-          plan.add_causal({.model = &model_, .cache = &cache(), .stage = i}, committed() + i - 1, {&token, 1})[0];
+          plan.add_causal({.model = &model_, .cache = &cache(), .pass_index = i}, committed() + i - 1, {&token, 1})[0];
       row.input = state_.row(0);
       token = score(plan, row, i);
     }
   }
 
   // Every step stands at the target's last committed position, and writes nothing.
-  void plan_borrowing(Plan& plan) const {
+  void plan_over_shared_kv(Plan& plan) const {
     Token token = context_.sequence.tokens().back();
     for (int i = 0; i < count_; ++i) {
-      const Segment segment{.model = &model_, .cache = &context_.caches.target, .stage = i};
+      const Segment segment{.model = &model_, .cache = &context_.caches.target, .pass_index = i};
       Row& row = plan.add_causal(segment, committed() - 1, {&token, 1})[0];
       row.slot = -1;
       row.input = i == 0 ? feature(row.position) : state_.row(0);

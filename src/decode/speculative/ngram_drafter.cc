@@ -9,11 +9,11 @@ namespace {
 // A match this long is as good as any, which also bounds the search at this many comparisons per position.
 constexpr int kLongEnough = 16;
 
-struct MatchGrade {
+struct MatchLevel {
   int min_length;
   double prior_acceptance;
 };
-constexpr std::array<MatchGrade, Outlook::kGrades> kMatchGrades = {{{1, 0.2}, {2, 0.45}, {3, 0.7}, {6, 0.9}}};
+constexpr std::array<MatchLevel, DraftOffer::kQualityLevels> kMatchLevels = {{{1, 0.2}, {2, 0.45}, {3, 0.7}, {6, 0.9}}};
 
 class NgramDrafter final : public Drafter {
  public:
@@ -24,7 +24,7 @@ class NgramDrafter final : public Drafter {
   }
 
   // Finds the longest match with the end of the sequence, and of those the latest.
-  Outlook outlook() override {
+  DraftOffer offer() override {
     const std::span<const Token> tokens = sequence_.tokens();
     const int size = sequence_.size();
     int longest = 0;
@@ -37,9 +37,9 @@ class NgramDrafter final : public Drafter {
       }
     }
     if (longest == 0) return {};
-    int grade = Outlook::kGrades - 1;
-    while (kMatchGrades[grade].min_length > longest) --grade;
-    return {sequence_.remaining() - 1, grade, kMatchGrades[grade].prior_acceptance};
+    int level = DraftOffer::kQualityLevels - 1;
+    while (kMatchLevels[level].min_length > longest) --level;
+    return {sequence_.remaining() - 1, level, kMatchLevels[level].prior_acceptance};
   }
 
   // A copy that runs into the end of the sequence goes on repeating itself.

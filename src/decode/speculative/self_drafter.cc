@@ -20,7 +20,7 @@ class SelfDrafter final : public Drafter {
     return {.kind = DraftKind::kSelf, .block_size = block_size, .max_block_size = block_size};
   }
 
-  Outlook outlook() override { return {context_.sequence.remaining() - 1}; }
+  DraftOffer offer() override { return {context_.sequence.remaining() - 1}; }
 
   void start(int count) override {
     block_.assign(count + 1, mask_);

@@ -7,13 +7,13 @@ SpeculativeDecoder::SpeculativeDecoder(const DecodeContext& context, Sequence& s
   if (drafter_) policy_ = make_block_policy(sequence.settings().speculation, drafter_->traits(), context.costs);
 }
 
-bool SpeculativeDecoder::follows_costs() const {
+bool SpeculativeDecoder::uses_cost_model() const {
   return drafter_ && sequence_.settings().speculation.policy == DraftPolicy::kAuto;
 }
 
 void SpeculativeDecoder::start_round() {
   round_started_ = true;
-  const int count = prefilling() || sequence_.finish_reason() ? 0 : policy_->choose(drafter_->outlook());
+  const int count = prefilling() || sequence_.finish_reason() ? 0 : policy_->choose(drafter_->offer());
   drafter_->start(count);
   tree_size_ = 0;
   const Settings& settings = sequence_.settings();
@@ -44,10 +44,10 @@ void SpeculativeDecoder::plan(Plan& plan, int prefill_rows) {
     return;
   }
   pending_ = Pending::kPrefill;
-  const std::span<Row> rows = plan_reading(plan, prefill_rows);
+  const std::span<Row> rows = plan_prefill(plan, prefill_rows);
   if (rows.empty()) return;
-  if (drafter_) drafter_->watch(rows);
-  if (std::ssize(rows) == unread()) plan.score(rows.back(), sampler_.next_token(plan));
+  if (drafter_) drafter_->capture_features(rows);
+  if (std::ssize(rows) == tokens_to_prefill()) plan.score(rows.back(), sampler_.next_token(plan));
 }
 
 void SpeculativeDecoder::shape_drafts() {
@@ -69,7 +69,7 @@ void SpeculativeDecoder::plan_verify(Plan& plan) {
   Segment segment = target_segment();
   segment.drafts = tree_.drafts();
   const std::span<Row> rows = plan.add_tree(segment, caches.target.length(), tree_.tokens(), tree_.parents());
-  if (drafter_) drafter_->watch(rows);
+  if (drafter_) drafter_->capture_features(rows);
   for (int node = 0; node < std::ssize(rows); ++node) {
     tree_.drafts_up_to(node, path_tokens_);
     plan.score(rows[node], sampler_.next_token(plan, path_tokens_));
@@ -92,7 +92,7 @@ void SpeculativeDecoder::take(std::span<const Score> scores) {
     accept(scores);
     return;
   }
-  finish_reading();
+  commit_prefill();
   if (!scores.empty()) sequence_.emit(scores.front());
 }
 

@@ -24,7 +24,7 @@ class SpeculativeDecoder final : public Decoder {
   void plan_drafter(Plan& plan) override;
   void plan(Plan& plan, int prefill_rows) override;
   void take(std::span<const Score> scores) override;
-  bool follows_costs() const override;
+  bool uses_cost_model() const override;
 
  private:
   enum class Pending { kDrafts, kPrefill, kVerify };

@@ -1,4 +1,4 @@
-// The output stage, and the hand-over from the scheduler's thread to the reader's.
+// Turns a request's tokens into its reply, and hands that over from the scheduler's thread to the reader's.
 #pragma once
 
 #include <condition_variable>

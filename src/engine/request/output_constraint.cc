@@ -26,7 +26,7 @@ const Json& function_of(const Json& tool) { return tool.contains("function") ? t
 
 }  // namespace
 
-std::optional<ReplyShape> read_reply_shape(const Json& fields) {
+std::optional<OutputConstraint> read_output_constraint(const Json& fields) {
   const Json& choice = member(fields, "tool_choice");
   const Json& name = member(function_of(choice), "name");
   const bool must_call = choice == "required" || name.is_string();
@@ -36,7 +36,7 @@ std::optional<ReplyShape> read_reply_shape(const Json& fields) {
   const Json* schema = read_schema(member(fields, "response_format"));
   if (schema == nullptr && !must_call) return std::nullopt;
 
-  ReplyShape shape{.schema = must_call ? nullptr : schema, .several_calls = !name.is_string()};
+  OutputConstraint shape{.schema = must_call ? nullptr : schema, .several_calls = !name.is_string()};
   if (choice == "none") return shape;
   for (const Json& tool : member(fields, "tools")) {
     const Json& function = function_of(tool);

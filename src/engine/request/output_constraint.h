@@ -9,6 +9,6 @@
 namespace stretto {
 
 // Nothing if the reply is free.
-std::optional<ReplyShape> read_reply_shape(const Json& fields);
+std::optional<OutputConstraint> read_output_constraint(const Json& fields);
 
 }  // namespace stretto

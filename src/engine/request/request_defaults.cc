@@ -30,7 +30,7 @@ bool is_set(const Json& fields, std::string_view name) {
 RequestDefaults::RequestDefaults(std::string_view options, const RequestRules& rules)
     : options_(parse_json(options, "the default options", ErrorKind::kInvalidArgument)), rules_(rules) {
   read_request(options_, rules);
-  read_reply_shape(options_);
+  read_output_constraint(options_);
 }
 
 void RequestDefaults::fill(Json& fields) const {

@@ -44,8 +44,8 @@ bool is_causal(const Config& config, bool sliding) {
   return find_setting<bool>(config, "is_causal").value_or(find_setting<bool>(config, "causal").value_or(sliding));
 }
 
-KeyRule key_rule(const Config& config, bool sliding, int group) {
-  KeyRule rule{.group = group, .causal = is_causal(config, sliding)};
+KvRule kv_rule(const Config& config, bool sliding, int group) {
+  KvRule rule{.group = group, .causal = is_causal(config, sliding)};
   if (sliding || find_setting<bool>(config, "use_swa") == true) {
     const char* key = find_setting<int>(config, "swa_window_size") ? "swa_window_size" : "sliding_window";
     rule.window = holder_of(config, key).size(key);
@@ -92,14 +92,14 @@ class Dflash final : public DraftModel {
       std::optional<AttentionKind>& kind = kinds_[full_[i]];
       if (!kind)
         kind = config_.attention_kind(loader, layer,
-                                      key_rule(config, !full_[i], static_cast<int>(cache_layout_.groups.size())));
+                                      kv_rule(config, !full_[i], static_cast<int>(cache_layout_.groups.size())));
       layers_.emplace_back(loader, strformat("{}layers.{}.", prefix, i), config_,
                            kind->add_layer(loader.backend, cache_layout_));
     }
     norm_ = loader.norm(prefix + "norm", config_.hidden_size);
   }
 
-  // Context rows only write keys and values. They share each layer's product with the block, which sees them at once.
+  // Context rows only write keys and values. They share each layer's matmul with the block, which sees them at once.
   void forward(Pass& pass) override {
     const RowRange block = pass.range(Variant::kBase);
     const RowRange context = pass.range(Variant::kContext);
@@ -123,7 +123,7 @@ class Dflash final : public DraftModel {
       const LlamaLayer& layer = layers_[i];
       pass.backend.norm({.x = x, .weight = layer.input_norm, .epsilon = config_.epsilon, .out = block.of(u)});
       const Rows qkv = layer.attention.project_qkv(pass, u);
-      layer.attention.store_keys(pass, context_attention[full_[i]], context.of(qkv));
+      layer.attention.store_kv(pass, context_attention[full_[i]], context.of(qkv));
       if (block.count == 0) continue;
       layer.attention.o_proj().add_to(pass, layer.attention.attend(pass, block_attention[full_[i]], block.of(qkv)), x);
       layer.feed_forward.forward(pass, x);

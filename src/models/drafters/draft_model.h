@@ -11,7 +11,7 @@ enum class DraftKind { kNone, kNgram, kSelf, kDflash, kEagle3, kMtp };
 enum class DraftStyle {
   kBlock,     // DFlash: features become keys and values, and one pass fills a block of masks.
   kChain,     // EAGLE-3 and Qwen3.5's head: a step per draft, over a cache of its own.
-  kBorrower,  // Gemma's assistant: a step per draft, over the target's cache.
+  kSharedKv,  // Gemma's assistant: a step per draft, over the target's cache.
 };
 
 struct DrafterTraits {

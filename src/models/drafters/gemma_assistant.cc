@@ -19,7 +19,7 @@ class GemmaAssistant final : public DraftModel {
     check_fit(config, "backbone_hidden_size", config.size("backbone_hidden_size"), backbone);
     check_fit(text, "vocab_size", text.size("vocab_size"), vocab_size);
     traits_ = {.kind = DraftKind::kMtp,
-               .style = DraftStyle::kBorrower,
+               .style = DraftStyle::kSharedKv,
                .takes_final_hidden = true,
                .feature_width = backbone,
                .state_width = backbone,
@@ -31,7 +31,7 @@ class GemmaAssistant final : public DraftModel {
     pre_projection_ = loader.matrix("pre_projection", width, 2 * backbone);
     for (int i = 0; i < config_.layers; ++i) {
       const bool full = config_.full[i];
-      const KeySource keys = borrowed_keys(text, full);
+      const KvSource keys = shared_kv(text, full);
       AttentionShape& shape = full ? config_.full_shape : config_.sliding_shape;
       shape = checked_attention_shape(text, shape.heads, keys.kv_heads, shape.head_size);  // It has none of its own.
       if (!kinds_[full]) kinds_[full] = config_.attention_kind(loader, text, !full, {.group = keys.group});
@@ -74,8 +74,8 @@ class GemmaAssistant final : public DraftModel {
   }
 
  private:
-  KeySource borrowed_keys(const Config& text, bool full) const {
-    const std::optional<KeySource> keys = target_.last_keys(!full);
+  KvSource shared_kv(const Config& text, bool full) const {
+    const std::optional<KvSource> keys = target_.last_kv(!full);
     if (!keys) fail("the drafter does not fit the model: it reads the keys of a Gemma 4 model's layers");
     const AttentionShape& shape = full ? config_.full_shape : config_.sliding_shape;
     check_fit(text, "head size", shape.head_size, keys->head_size);

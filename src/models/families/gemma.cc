@@ -34,7 +34,7 @@ class PerLayerInputs {
   Rows forward(Pass& pass, const Rows& embeddings) const {
     const Rows out = pass.scratch.f32(pass.size(), table_->inputs());
     const auto tokens =
-        pass.stage_each<Token>(pass.all(), [this](const Row& row) { return row.input ? pad_token_ : row.token; });
+        pass.upload_each<Token>(pass.all(), [this](const Row& row) { return row.input ? pad_token_ : row.token; });
     pass.backend.embed(*table_, tokens, std::sqrt(static_cast<float>(size_)), out);
     const Scratch::Scope scope(pass.scratch);
     const Rows projected = pass.scratch.f32(pass.size(), out.width);
@@ -75,7 +75,7 @@ class SelfConditioning {
     const auto* zero = reinterpret_cast<const float*>(zero_.rows.data);
     const Rows soft = pass.scratch.f32(x.count, x.width);
     pass.backend.gather(
-        pass.stage_each<const float*>(range, [zero](const Row& row) { return row.input ? row.input : zero; }), soft);
+        pass.upload_each<const float*>(range, [zero](const Row& row) { return row.input ? row.input : zero; }), soft);
     // The soft embedding lacks the embedding scale, sqrt(width), which under a norm only rescales epsilon.
     mlp_.forward(pass, normed_operand(pass, soft, pre_norm_, epsilon_ / x.width), x, /*accumulate=*/true);
     pass.backend.norm({.x = x, .epsilon = epsilon_, .out = x});
@@ -146,7 +146,7 @@ class Gemma final : public Target {
     finish_pass(pass, x, norm_, config_.epsilon, {.head = &head(), .soft_cap = config_.soft_cap});
   }
 
-  std::optional<KeySource> last_keys(bool sliding) const override { return last_keys_[!sliding]; }
+  std::optional<KvSource> last_kv(bool sliding) const override { return last_kv_[!sliding]; }
   const VisionTower* vision() const override { return vision_.get(); }
 
  private:
@@ -156,23 +156,22 @@ class Gemma final : public Target {
       if (i < config_.layers - config_.shared_layers) {
         // The cells of an image see each other. DiffusionGemma lets them in every layer, whatever the window; Gemma 4
         // only in its sliding layers, and within the window.
-        const KeyRule rule{.group = static_cast<int>(cache_layout_.groups.size()),
-                           .causal = full && !layout.diffusion,
-                           .strict_window = !layout.diffusion};
+        const KvRule rule{.group = static_cast<int>(cache_layout_.groups.size()),
+                          .causal = full && !layout.diffusion,
+                          .strict_window = !layout.diffusion};
         if (!kinds_[full]) kinds_[full] = config_.attention_kind(loader, text, !full, rule);
         const AttentionKind& kind = *kinds_[full];
-        last_keys_[full] = {kind.rule().group, kind.add_layer(loader.backend, cache_layout_), kind.shape().kv_heads,
-                            kind.shape().head_size, kind.rule().window};
+        last_kv_[full] = {kind.rule().group, kind.add_layer(loader.backend, cache_layout_), kind.shape().kv_heads,
+                          kind.shape().head_size, kind.rule().window};
       }
-      if (!last_keys_[full]) fail("{}: layer {} shares keys, but no earlier layer of its type has any", text.name(), i);
-      layers_.emplace_back(loader, strformat("{}layers.{}.", layout.text, i), config_, i,
-                           last_keys_[full]->layer_offset);
+      if (!last_kv_[full]) fail("{}: layer {} shares keys, but no earlier layer of its type has any", text.name(), i);
+      layers_.emplace_back(loader, strformat("{}layers.{}.", layout.text, i), config_, i, last_kv_[full]->layer_offset);
     }
   }
 
   GemmaConfig config_;
   std::array<std::optional<AttentionKind>, 2> kinds_;  // Sliding, full.
-  std::array<std::optional<KeySource>, 2> last_keys_;
+  std::array<std::optional<KvSource>, 2> last_kv_;
   std::optional<PerLayerInputs> per_layer_inputs_;
   std::optional<SelfConditioning> self_conditioning_;
   std::vector<GemmaLayer> layers_;

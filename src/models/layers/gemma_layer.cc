@@ -21,7 +21,7 @@ Config full_layer_overrides(const Config& text, const std::vector<bool>& full) {
   return {};
 }
 
-bool shares_keys(const GemmaConfig& config, int layer) { return layer >= config.layers - config.shared_layers; }
+bool shares_kv(const GemmaConfig& config, int layer) { return layer >= config.layers - config.shared_layers; }
 
 }  // namespace
 
@@ -68,7 +68,7 @@ GemmaConfig GemmaConfig::read(const Config& text, bool diffusion) {
   return config;
 }
 
-AttentionKind GemmaConfig::attention_kind(Loader& loader, const Config& text, bool sliding, KeyRule rule) const {
+AttentionKind GemmaConfig::attention_kind(Loader& loader, const Config& text, bool sliding, KvRule rule) const {
   const AttentionShape& shape = sliding ? sliding_shape : full_shape;
   const char* name = sliding ? "sliding_attention" : "full_attention";
   const Config all = text.has("rope_parameters") ? text.child("rope_parameters") : Config::parse(kDefaultRope, "");
@@ -88,13 +88,13 @@ GemmaLayer::GemmaLayer(Loader& loader, const std::string& prefix, const GemmaCon
                  {.input_size = config.hidden_size,
                   .output_size = config.hidden_size,
                   .qk_norm = true,
-                  .own_keys = !shares_keys(config, index),
+                  .own_kv = !shares_kv(config, index),
                   .k_is_v = config.k_is_v && config.full[index],
                   .normalize_v = true}),
       post_attention_norm_(loader.norm(prefix + "post_attention_layernorm", config.hidden_size)),
       pre_feedforward_norm_(loader.norm(prefix + "pre_feedforward_layernorm", config.hidden_size)),
       mlp_(loader, prefix + "mlp.", config.hidden_size,
-           config.intermediate_size * (config.double_wide_mlp && shares_keys(config, index) ? 2 : 1), activation_),
+           config.intermediate_size * (config.double_wide_mlp && shares_kv(config, index) ? 2 : 1), activation_),
       post_feedforward_norm_(loader.norm(prefix + "post_feedforward_layernorm", config.hidden_size)),
       base_scalar_(loader.scalar(prefix + "layer_scalar")),
       decoder_scalar_(base_scalar_) {
@@ -114,7 +114,7 @@ GemmaLayer::GemmaLayer(Loader& loader, const std::string& prefix, const GemmaCon
                   loader.matrix(prefix + "per_layer_projection", width, config.per_layer_input_size),
                   loader.norm(prefix + "post_per_layer_input_norm", width)};
   }
-  if (shares_keys(config, index)) {
+  if (shares_kv(config, index)) {
     loader.weights.skip([&](std::string_view tensor) {
       return tensor.starts_with(prefix + "self_attn.k_") || tensor.starts_with(prefix + "self_attn.v_");
     });

@@ -36,7 +36,7 @@ struct GemmaConfig {
   static GemmaConfig read(const Config& text, bool diffusion = false);
 
   // Its RoPE and shape, with the rest of `rule` as given.
-  AttentionKind attention_kind(Loader& loader, const Config& text, bool sliding, KeyRule rule) const;
+  AttentionKind attention_kind(Loader& loader, const Config& text, bool sliding, KvRule rule) const;
 };
 
 class GemmaLayer {

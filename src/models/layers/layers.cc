@@ -143,8 +143,8 @@ SelfAttention::SelfAttention(Loader& loader, const std::string& prefix, const At
       kv_size_(shape.kv_heads * shape.head_size),
       layer_offset_(layer_offset) {
   std::vector<std::pair<std::string, int>> modules = {{prefix + "q_proj", options.output_gate ? 2 * q_size_ : q_size_}};
-  if (options.own_keys) modules.emplace_back(prefix + "k_proj", kv_size_);
-  if (options.own_keys && !options.k_is_v) modules.emplace_back(prefix + "v_proj", kv_size_);
+  if (options.own_kv) modules.emplace_back(prefix + "k_proj", kv_size_);
+  if (options.own_kv && !options.k_is_v) modules.emplace_back(prefix + "v_proj", kv_size_);
 
   MatrixSource qkv;
   for (const auto& [module, size] : modules)
@@ -167,14 +167,14 @@ SelfAttention::SelfAttention(Loader& loader, const std::string& prefix, const At
   }
   if (options.qk_norm) {
     q_norm_ = loader.norm(prefix + "q_norm", shape.head_size, options.norm_offset);
-    if (options.own_keys) k_norm_ = loader.norm(prefix + "k_norm", shape.head_size, options.norm_offset);
+    if (options.own_kv) k_norm_ = loader.norm(prefix + "k_norm", shape.head_size, options.norm_offset);
   }
 }
 
 Attention SelfAttention::with_keys(const Attention& shared, const Rows& qkv) const {
   Attention op = shared;
   op.layer_offset = layer_offset_;
-  if (options_.own_keys) {
+  if (options_.own_kv) {
     op.k = qkv.columns(q_size_, kv_size_);
     op.v = options_.k_is_v ? op.k : qkv.columns(q_size_ + kv_size_, kv_size_);
     op.k_norm = k_norm_;
@@ -183,7 +183,7 @@ Attention SelfAttention::with_keys(const Attention& shared, const Rows& qkv) con
   return op;
 }
 
-void SelfAttention::store_keys(Pass& pass, const Attention& shared, const Rows& qkv) const {
+void SelfAttention::store_kv(Pass& pass, const Attention& shared, const Rows& qkv) const {
   if (qkv.count > 0) pass.backend.attention(with_keys(shared, qkv));
 }
 

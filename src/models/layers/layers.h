@@ -12,9 +12,9 @@
 
 namespace stretto {
 
-// Products and norms into new scratch rows.
+// Matmuls and norms into new scratch rows.
 Rows project(Pass& pass, const Rows& x, const Matrix& weights);             // F32.
-Rows project_to_operand(Pass& pass, const Rows& x, const Matrix& weights);  // For the next product.
+Rows project_to_operand(Pass& pass, const Rows& x, const Matrix& weights);  // For the next matmul.
 Rows normed_operand(Pass& pass, const Rows& x, const Rows& weight, float epsilon);
 Rows normed_pair(Pass& pass, const Rows& a, const Rows& a_weight, const Rows& b, const Rows& b_weight,
                  float epsilon);  // Side by side, as an operand.
@@ -45,11 +45,11 @@ struct Linear {
 // What the layers of one kind have in common, and its part of a pass.
 class AttentionKind {
  public:
-  AttentionKind(const AttentionShape& shape, const KeyRule& rule, Rope rope, float scale, float epsilon)
+  AttentionKind(const AttentionShape& shape, const KvRule& rule, Rope rope, float scale, float epsilon)
       : shape_(shape), rule_(rule), rope_(std::move(rope)), scale_(scale), epsilon_(epsilon) {}
 
   const AttentionShape& shape() const { return shape_; }
-  const KeyRule& rule() const { return rule_; }
+  const KvRule& rule() const { return rule_; }
 
   // Makes room for one more layer in this kind's pages, and returns its offset there.
   size_t add_layer(const Backend& backend, CacheLayout& layout) const;
@@ -59,7 +59,7 @@ class AttentionKind {
 
  private:
   AttentionShape shape_;
-  KeyRule rule_;
+  KvRule rule_;
   Rope rope_;
   float scale_;
   float epsilon_;
@@ -72,7 +72,7 @@ struct SelfAttentionOptions {
   float norm_offset = 0;     // Qwen3.5 stores norm weights less 1.
   bool bias = false;         // On whichever projections have one.
   bool output_gate = false;  // Qwen3.5: q_proj also gives a sigmoid gate for each head's result.
-  bool own_keys = true;      // Gemma 4: or else it reads the keys and values of another layer.
+  bool own_kv = true;        // Gemma 4: or else it reads the keys and values of another layer.
   bool k_is_v = false;       // Gemma 4: there is no v_proj.
   bool normalize_v = false;  // Gemma 4.
 };
@@ -84,7 +84,7 @@ class SelfAttention {
 
   // The three steps apart, for a model that runs them on different rows. `shared` is from AttentionKind::prepare.
   Rows project_qkv(Pass& pass, const Rows& x) const { return qkv_.forward(pass, x); }
-  void store_keys(Pass& pass, const Attention& shared, const Rows& qkv) const;
+  void store_kv(Pass& pass, const Attention& shared, const Rows& qkv) const;
   Rows attend(Pass& pass, const Attention& shared, const Rows& qkv) const;
   const Linear& o_proj() const { return o_proj_; }
 

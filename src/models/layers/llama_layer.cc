@@ -38,7 +38,7 @@ LlamaConfig LlamaConfig::read(const Config& config, const LlamaConfig& defaults)
   return result;
 }
 
-AttentionKind LlamaConfig::attention_kind(Loader& loader, const Config& config, const KeyRule& rule) const {
+AttentionKind LlamaConfig::attention_kind(Loader& loader, const Config& config, const KvRule& rule) const {
   Rope rope(loader, read_rope(config, rope_parameters(config), shape.head_size, default_theta, default_rotary_share));
   return {shape, rule, std::move(rope), 1 / std::sqrt(static_cast<float>(shape.head_size)), epsilon};
 }

@@ -29,7 +29,7 @@ struct LlamaConfig {
   // Keys that `config` lacks take their value from `defaults`; a size that is 0 there is required.
   static LlamaConfig read(const Config& config, const LlamaConfig& defaults);
 
-  AttentionKind attention_kind(Loader& loader, const Config& config, const KeyRule& rule = {}) const;
+  AttentionKind attention_kind(Loader& loader, const Config& config, const KvRule& rule = {}) const;
 };
 
 // The second half of a layer: x += mlp(norm(x)), where the MLP is dense or a mixture of experts.

@@ -108,14 +108,14 @@ Rope::Rope(Loader& loader, RopeSettings settings)
 
 Rotation Rope::rotation(Pass& pass, RowRange range) const {
   const Rows angles = pass.scratch.f32(range.count, 2 * frequencies_.rows.width);
-  const auto positions = pass.stage_each<int32_t>(range, [](const Row& row) { return row.position; });
+  const auto positions = pass.upload_each<int32_t>(range, [](const Row& row) { return row.position; });
   pass.backend.rotary_angles(positions, frequencies_, settings_.magnitude, angles);
   return {angles, settings_.span};
 }
 
 DeviceSpan<const float> Rope::query_scales(Pass& pass, RowRange range) const {
   if (settings_.query_scale_beta == 0 || settings_.query_scale_period <= 0) return {};
-  return pass.stage_each<float>(range, [this](const Row& row) {
+  return pass.upload_each<float>(range, [this](const Row& row) {
     const int periods = row.position / settings_.query_scale_period;
     return 1 + settings_.query_scale_beta * std::log1p(static_cast<float>(periods));
   });

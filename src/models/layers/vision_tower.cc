@@ -174,11 +174,11 @@ Rows VisionTower::embed_patches(Pass& pass, const Image& image, Rotation& rotati
 
   Backend& backend = pass.backend;
   const int inputs = patch_projection_->inputs();
-  const float* staged = backend.stage<float>(pixels).data;
+  const float* staged = backend.upload_input<float>(pixels).data;
   std::vector<const float*> starts(patches);
   for (int patch = 0; patch < patches; ++patch) starts[patch] = staged + static_cast<size_t>(patch) * inputs;
   const Rows input = pass.scratch.operand(patches, inputs);
-  backend.gather(backend.stage<const float*>(starts), input);
+  backend.gather(backend.upload_input<const float*>(starts), input);
   const Rows x = project(pass, input, *patch_projection_);
 
   const int half = shape_.head_size / 2;
@@ -186,9 +186,10 @@ Rows VisionTower::embed_patches(Pass& pass, const Image& image, Rotation& rotati
   const Rows position = pass.scratch.f32(patches, x.width);
   for (const int axis : {0, 1}) {
     std::vector<int32_t>& indices = axis == 0 ? columns : rows;
-    backend.rotary_angles(backend.stage<int32_t>(indices), frequencies_, 1, rotation.angles.columns(axis * half, half));
+    backend.rotary_angles(backend.upload_input<int32_t>(indices), frequencies_, 1,
+                          rotation.angles.columns(axis * half, half));
     for (int32_t& index : indices) index += axis * positions_->outputs() / 2;
-    backend.embed(*positions_, backend.stage<Token>(indices), 1, position);
+    backend.embed(*positions_, backend.upload_input<Token>(indices), 1, position);
     backend.combine({.a = x, .b = position, .out = x});
   }
   return x;
@@ -205,9 +206,9 @@ void VisionTower::encode(Backend& backend, const Image& image, const HiddenRows&
                                          static_cast<int>(backend.page_layer_bytes(shape_) / sizeof(float)));
     std::vector<std::byte*> pages(memory.count);
     for (int page = 0; page < memory.count; ++page) pages[page] = memory.slice(page, 1).data;
-    std::vector<KeyRow> keys(x.count);
+    std::vector<KvRow> keys(x.count);
     for (int patch = 0; patch < x.count; ++patch) keys[patch] = {patch, 0, x.count};
-    const KeySegment segment{x.count, pages};
+    const KvSegment segment{x.count, pages};
     attention.plan = backend.plan_attention(shape_, {&segment, 1}, keys);
     for (const Layer& layer : layers_) layer.forward(pass, attention, x);
 
@@ -223,7 +224,7 @@ void VisionTower::encode(Backend& backend, const Image& image, const HiddenRows&
     std::vector<float*> targets(cells);
     for (int cell = 0; cell < cells; ++cell) targets[cell] = out.row(cell);
     const Rows projected = project(pass, normed_operand(pass, pooled, {}, epsilon_), *projection_);
-    backend.scatter(projected, backend.stage<float*>(targets), 0);
+    backend.scatter(projected, backend.upload_input<float*>(targets), 0);
     backend.finish();
   } catch (...) {
     backend.abandon();

@@ -1,4 +1,4 @@
-// Products of affine codes with activations quantized to 8 bits, in integers.
+// MatmulRunner of affine codes with activations quantized to 8 bits, in integers.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -207,7 +207,7 @@ void quantize(const float* x, int columns, InputForm form, int row, int rows, st
 
 }  // namespace
 
-void install_affine_product(Kernels& kernels) {
+void install_affine_matmul(Kernels& kernels) {
   kernels.quantize = quantize;
   kernels.multiply_affine = multiply_affine;
   kernels.affine_input_form = affine_input_form;

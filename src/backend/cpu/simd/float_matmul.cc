@@ -1,4 +1,4 @@
-// Products with weights that are widened to F32 in registers.
+// MatmulRunner with weights that are widened to F32 in registers.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -276,7 +276,7 @@ void multiply_transposed(const Strip& strip, int first_column, const std::byte* 
 
 }  // namespace
 
-void install_float_product(Kernels& kernels) {
+void install_float_matmul(Kernels& kernels) {
   kernels.read_weights = read_weights;
   kernels.pack_floats = pack_floats;
   kernels.multiply_floats = multiply_floats;

@@ -17,7 +17,7 @@ namespace stretto::cpu::HWY_NAMESPACE {
 namespace {
 
 // out[height, kPanel] (+)= x[height, steps] . panel[steps, kPanel].
-struct PanelProduct {
+struct PanelMatmul {
   const float* x;  // With a stride of kQueryStride.
   const float* panel;
   int steps;
@@ -27,7 +27,7 @@ struct PanelProduct {
   const float* ahead;  // A panel to prefetch.
 
   template <int Height>
-  static HWY_NOINLINE void run(const PanelProduct& work) {
+  static HWY_NOINLINE void run(const PanelMatmul& work) {
     Floats sums[Height][2];
     STRETTO_UNROLL
     for (int r = 0; r < Height; ++r) {
@@ -66,14 +66,14 @@ int value_index(HeadLayout layout, int slot, int i) {
   return layout.head_size * kPageSlots + (i / kPanel * kPageSlots + slot) * kPanel + i % kPanel;
 }
 
-void store_key_value(const float* key, const float* value, HeadLayout layout, int slot, float* head) {
+void store_kv_slot(const float* key, const float* value, HeadLayout layout, int slot, float* head) {
   for (int i = 0; i < layout.head_size; ++i) head[key_index(layout, slot, i)] = key[i];
   for (int i = 0; i < layout.padded_size(); i += kLanes) {
     store(load(value + i, std::clamp(layout.head_size - i, 0, kLanes)), head + value_index(layout, slot, i));
   }
 }
 
-void move_key_value(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) {
+void move_kv_slot(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) {
   for (int i = 0; i < layout.head_size; ++i) to[key_index(layout, to_slot, i)] = from[key_index(layout, from_slot, i)];
   for (int i = 0; i < layout.padded_size(); i += kLanes) {
     store(load(from + value_index(layout, from_slot, i)), to + value_index(layout, to_slot, i));
@@ -111,7 +111,7 @@ struct View {
   int base = 0;  // Keys below it are in their own slots.
   uint64_t path = 0;
 
-  static View of(const KeyRow& keys, int first_key) {
+  static View of(const KvRow& keys, int first_key) {
     return {std::clamp(keys.lo - first_key, 0, kChunkKeys), std::clamp(keys.hi - first_key, 0, kChunkKeys),
             keys.hi - std::popcount(keys.path) - first_key, keys.path};
   }
@@ -126,7 +126,7 @@ struct View {
   }
 };
 
-// A register tile of queries against a chunk. Both products run over slots, for all the queries at once. A tree node
+// A register tile of queries against a chunk. Both matmuls run over slots, for all the queries at once. A tree node
 // takes its scores to its keys' places for the softmax and its weights back; as its slots are in the order of its keys,
 // and the slots between them get weight 0, its sums are those of a chain.
 class AttentionTile {
@@ -181,7 +181,7 @@ class AttentionTile {
 
   // The page a chunk later if it is sure to be read, or else the same one.
   int in_next_chunk(int page) const {
-    const KeyRow& keys = chunk_.visible[first_query_];
+    const KvRow& keys = chunk_.visible[first_query_];
     const int key = chunk_.first_key + page * kPageSlots + kChunkKeys;
     return key >= keys.lo && key < keys.hi - std::popcount(keys.path) ? page + kChunkKeys / kPageSlots : page;
   }
@@ -198,9 +198,9 @@ class AttentionTile {
                                            : values_of(next_page(-1));
       for (int slot = 0; slot < kPageSlots; slot += kPanel) {
         if ((seen_[page] >> slot & low_bits(kPanel)) == 0) continue;
-        run_tile<PanelProduct>(
-            height_, PanelProduct{chunk_.queries + first_query_ * kQueryStride, keys_of(page) + slot * size, size,
-                                  scores_[0] + page * kPageSlots + slot, kQueryStride, false, ahead + slot * size});
+        run_tile<PanelMatmul>(
+            height_, PanelMatmul{chunk_.queries + first_query_ * kQueryStride, keys_of(page) + slot * size, size,
+                                 scores_[0] + page * kPageSlots + slot, kQueryStride, false, ahead + slot * size});
       }
     }
   }
@@ -230,9 +230,9 @@ class AttentionTile {
         const int count = std::countr_one(rest >> slot);
         rest &= ~low_bits(slot + count);
         for (int i = 0; i < chunk_.layout.head_size; i += kPanel) {
-          run_tile<PanelProduct>(height_, PanelProduct{scores_[0] + page * kPageSlots + slot,
-                                                       keys_of(page) + value_index(chunk_.layout, slot, i), count,
-                                                       sums + i, sums_stride, resumed, ahead + i * kPageSlots});
+          run_tile<PanelMatmul>(height_, PanelMatmul{scores_[0] + page * kPageSlots + slot,
+                                                     keys_of(page) + value_index(chunk_.layout, slot, i), count,
+                                                     sums + i, sums_stride, resumed, ahead + i * kPageSlots});
         }
       }
     }
@@ -295,8 +295,8 @@ HWY_FLATTEN void delta_step(const DeltaStep& arguments) {
 }  // namespace
 
 void install_sequence(Kernels& kernels) {
-  kernels.store_key_value = store_key_value;
-  kernels.move_key_value = move_key_value;
+  kernels.store_kv_slot = store_kv_slot;
+  kernels.move_kv_slot = move_kv_slot;
   kernels.attend = attend;
   kernels.convolve = convolve;
   kernels.delta_step = delta_step;

@@ -1,4 +1,4 @@
-// The loops around a product's register tiles, and the decoding of small floats. The guard toggles for each target.
+// The loops around a matmul's register tiles, and the decoding of small floats. The guard toggles for each target.
 #if defined(STRETTO_SIMD_STRIP_WALK) == defined(HWY_TARGET_TOGGLE)
 #ifdef STRETTO_SIMD_STRIP_WALK
 #undef STRETTO_SIMD_STRIP_WALK

@@ -80,7 +80,7 @@ HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2
 inline constexpr bool kFetchesNear = HWY_TARGET == HWY_AVX2;
 inline constexpr int kNearBytes = 1 << 10;
 
-// Below this, exp is 0, which keeps slow subnormal numbers out of later products.
+// Below this, exp is 0, which keeps slow subnormal numbers out of later matmuls.
 inline constexpr float kMinExponent = -70;
 
 // exp(x) for x <= 0, to about 2 units in the last place.

@@ -76,9 +76,9 @@ void attention(Queue& queue, const Attention& op) {
   kAttentionTilings[plan.tiling].wgmma ? attend_sm90(queue, plan, work) : attend_sm80(queue, plan, work);
   if (plan.split_count > 0) {
     const dim3 grid(plan.split_count, ceil_div(kv_heads * size / 4, kFoldThreads));
-    // The next product cannot start to load its weights until every block has started and left it registers. So where
+    // The next matmul cannot start to load its weights until every block has started and left it registers. So where
     // blocks are many, each must be small.
-    const bool many = std::cmp_greater(grid.x * grid.y, queue.device().multiprocessors);
+    const bool many = std::cmp_greater(grid.x * grid.y, queue.device().sm_count);
     queue.launch("fold_chunks", many ? fold_kernel<4, 12> : fold_kernel<16, 0>, grid, kFoldThreads, 0, work);
   }
 }

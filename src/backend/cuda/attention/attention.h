@@ -11,11 +11,11 @@ namespace stretto::cuda {
 
 size_t page_layer_bytes(const AttentionShape& shape);
 
-const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KeySegment> segments,
-                                    std::span<const KeyRow> rows);
+const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KvSegment> segments,
+                                    std::span<const KvRow> rows);
 
 void attention(Queue& queue, const Attention& op);
 
-void move_keys(Queue& queue, const MoveKeys& op);
+void move_kv(Queue& queue, const MoveKv& op);
 
 }  // namespace stretto::cuda

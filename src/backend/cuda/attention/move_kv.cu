@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) move_kernel(const Moves* moves, int 
 
 }  // namespace
 
-void move_keys(Queue& queue, const MoveKeys& op) {
+void move_kv(Queue& queue, const MoveKv& op) {
   if (op.moves.empty() || op.layers == 0) return;
   STRETTO_CHECK(op.moves.size() <= kMaxMoves);
   const int layer_planes = 2 * op.shape.kv_heads;
@@ -45,8 +45,8 @@ void move_keys(Queue& queue, const MoveKeys& op) {
     moves.to[moves.count++] = address(to);
   }
   const int planes = op.layers * layer_planes;
-  queue.launch("move_keys", move_kernel, ceil_div(planes * slot_pieces, kThreads), kThreads, 0,
-               queue.stage<Moves>({&moves, 1}), planes, slot_pieces);
+  queue.launch("move_kv", move_kernel, ceil_div(planes * slot_pieces, kThreads), kThreads, 0,
+               queue.upload_input<Moves>({&moves, 1}), planes, slot_pieces);
 }
 
 }  // namespace stretto::cuda

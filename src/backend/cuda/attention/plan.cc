@@ -18,12 +18,12 @@ constexpr size_t kMaxPartialBytes = size_t{256} << 20;
 // What the launch that folds costs, in steps.
 constexpr int kFoldSteps = 3;
 
-// A multiprocessor runs two blocks. Items fall a little short of half its work, since they end with a whole chunk.
+// An SM runs two blocks. Items fall a little short of half its work, since they end with a whole chunk.
 constexpr double kItemShare = 0.475;
 
 // A tile's `path_base` until its segment has had a row with a path.
 constexpr int kNoTree = -1;
-constexpr int kMaxPathSlots = std::numeric_limits<decltype(KeyRow::path)>::digits;
+constexpr int kMaxPathSlots = std::numeric_limits<decltype(KvRow::path)>::digits;
 
 int choose_tiling(const AttentionShape& shape, bool hopper) {
   const auto* tiling = std::ranges::find_if(kAttentionTilings, [&](const AttentionTiling& candidate) {
@@ -60,17 +60,17 @@ void join(AttentionItem& item, int queries, int lo, int hi) {
 
 class Planner {
  public:
-  Planner(const AttentionShape& shape, bool hopper, std::span<const KeyRow> rows)
+  Planner(const AttentionShape& shape, bool hopper, std::span<const KvRow> rows)
       : plan_{.shape = shape, .tiling = choose_tiling(shape, hopper)},
         tiling_(kAttentionTilings[plan_.tiling]),
         rows_(rows),
         group_(shape.heads / shape.kv_heads) {}
 
-  void add_segment(const KeySegment& segment) {
+  void add_segment(const KvSegment& segment) {
     STRETTO_CHECK(plan_.row_count + segment.rows <= std::ssize(rows_));
     const size_t first_tile = tiles_.size();
     int tree_base = kNoTree;
-    for (const KeyRow& row : rows_.subspan(plan_.row_count, segment.rows)) {
+    for (const KvRow& row : rows_.subspan(plan_.row_count, segment.rows)) {
       STRETTO_CHECK(row.slot < std::ssize(segment.pages) * kPageSlots);
       std::byte* page = row.slot < 0 ? nullptr : segment.pages[row.slot / kPageSlots];
       slots_.push_back(page == nullptr ? nullptr : page + row.slot % kPageSlots * slot_bytes(tiling_));
@@ -83,12 +83,12 @@ class Planner {
 
   // A tile is split when one block would take much longer over it than the GPU needs for everything. The fuller the
   // tile, the more its partials cost.
-  void assign_blocks(int multiprocessors) {
-    const double item_load = static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / multiprocessors;
+  void assign_blocks(int sm_count) {
+    const double item_load = static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / sm_count;
     double fair_steps = 0;
     for (const AttentionItem& tile : tiles_) fair_steps += steps(tile) * item_load;
-    // A tree's node costs up to a turn. Tails take as many paths as leaves one tail for each multiprocessor.
-    const auto nodes = std::ranges::count_if(rows_, [](const KeyRow& row) { return row.path != 0; });
+    // A tree's node costs up to a turn. Tails take as many paths as leaves one tail for each SM.
+    const auto nodes = std::ranges::count_if(rows_, [](const KvRow& row) { return row.path != 0; });
     const double fair_turns = static_cast<double>(nodes) * item_load;
     tail_paths_ = std::min(static_cast<int>(std::ceil(fair_turns)), kMaxTailPaths);
     for (const AttentionItem& tile : tiles_) {
@@ -103,14 +103,14 @@ class Planner {
     std::ranges::stable_sort(items_, std::greater(), [&](const AttentionItem& item) { return steps(item); });
   }
 
-  AttentionPlan stage(Queue& queue) {
+  AttentionPlan upload(Queue& queue) {
     plan_.item_count = pad(items_);
     plan_.split_count = pad(splits_);
-    plan_.rows = queue.stage(rows_);
-    plan_.slots = queue.stage<std::byte*>(slots_);
-    plan_.pages = queue.stage<const std::byte*>(pages_);
-    plan_.items = queue.stage<AttentionItem>(items_);
-    plan_.splits = queue.stage<SplitQuery>(splits_);
+    plan_.rows = queue.upload_input(rows_);
+    plan_.slots = queue.upload_input<std::byte*>(slots_);
+    plan_.pages = queue.upload_input<const std::byte*>(pages_);
+    plan_.items = queue.upload_input<AttentionItem>(items_);
+    plan_.splits = queue.upload_input<SplitQuery>(splits_);
     return plan_;
   }
 
@@ -125,7 +125,7 @@ class Planner {
     return ceil_div(item.hi, tiling_.step_keys) - item.lo / tiling_.step_keys;
   }
 
-  void add_queries(const KeyRow& row, int tree_base, size_t first_tile) {
+  void add_queries(const KvRow& row, int tree_base, size_t first_tile) {
     const int end = (plan_.row_count + 1) * group_;
     for (int query = end - group_; query < end;) {
       if (tiles_.size() == first_tile || tiles_.back().queries == tiling_.tile_queries ||
@@ -191,7 +191,7 @@ class Planner {
   void add_tails(const AttentionItem& tile, int first_key, std::span<SplitQuery> queries) {
     const size_t first_tail = items_.size();
     for (const SplitQuery& query : queries) {
-      const KeyRow& row = rows_[query.query / group_];
+      const KvRow& row = rows_[query.query / group_];
       const int lo = std::max(row.lo, first_key);
       if (lo >= row.hi) continue;
       if (items_.size() == first_tail || !has_turn(items_.back(), row.path) ||
@@ -215,7 +215,7 @@ class Planner {
 
   AttentionPlan plan_;
   AttentionTiling tiling_;
-  std::span<const KeyRow> rows_;
+  std::span<const KvRow> rows_;
   int group_;
   int tail_paths_ = 0;
   std::vector<std::byte*> slots_;
@@ -231,13 +231,13 @@ size_t page_layer_bytes(const AttentionShape& shape) {
   return slot_bytes(kAttentionTilings[choose_tiling(shape, false)]) * kPageSlots * 2 * shape.kv_heads;
 }
 
-const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KeySegment> segments,
-                                    std::span<const KeyRow> rows) {
+const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KvSegment> segments,
+                                    std::span<const KvRow> rows) {
   Planner planner(shape, queue.device().hopper, rows);
-  for (const KeySegment& segment : segments) planner.add_segment(segment);
-  planner.assign_blocks(queue.device().multiprocessors);
-  const AttentionPlan plan = planner.stage(queue);
-  return new (queue.stage_block(sizeof(AttentionPlan)).host) AttentionPlan(plan);
+  for (const KvSegment& segment : segments) planner.add_segment(segment);
+  planner.assign_blocks(queue.device().sm_count);
+  const AttentionPlan plan = planner.upload(queue);
+  return new (queue.take_input_memory(sizeof(AttentionPlan)).host) AttentionPlan(plan);
 }
 
 }  // namespace stretto::cuda

@@ -71,7 +71,7 @@ struct alignas(16) AttentionItem {
   int32_t path_base = 0;
   int32_t path_count = 0;                 // 0 if every key lies in its own slot.
   uint8_t path_ends[kMaxTailPaths] = {};  // Each path has the item's queries up to here.
-  uint64_t paths[kMaxTailPaths] = {};     // As in KeyRow.
+  uint64_t paths[kMaxTailPaths] = {};     // As in KvRow.
 
   constexpr int turns(int step_end) const { return path_count > 1 && step_end > path_base ? path_count : 1; }
 };
@@ -100,7 +100,7 @@ class AttentionPlan {
   int item_count = 0;
   int split_count = 0;
   int partial_count = 0;  // For each KV head.
-  const KeyRow* rows = nullptr;
+  const KvRow* rows = nullptr;
   std::byte* const* slots = nullptr;  // Each row's K in layer 0 and KV head 0, or null.
   const std::byte* const* pages = nullptr;
   const cuda::AttentionItem* items = nullptr;

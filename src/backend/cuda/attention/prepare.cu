@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// Beyond this many blocks for each multiprocessor, a warp takes several heads and reuses its angles.
-constexpr int kBlocksPerMultiprocessor = 16;
+// Beyond this many blocks for each SM, a warp takes several heads and reuses its angles.
+constexpr int kBlocksPerSm = 16;
 
 struct Preparation {
   AttentionShape shape;
@@ -115,9 +115,8 @@ void prepare_heads(Queue& queue, const Attention& op, uint16_t* queries) {
                          .end_head = plan.shape.heads + (op.k ? 2 * plan.shape.kv_heads : 0),
                          .slots = plan.slots,
                          .queries = queries};
-  const int blocks_per_row =
-      std::min(ceil_div(work.end_head - work.first_head, kWarps),
-               ceil_div(kBlocksPerMultiprocessor * queue.device().multiprocessors, plan.row_count));
+  const int blocks_per_row = std::min(ceil_div(work.end_head - work.first_head, kWarps),
+                                      ceil_div(kBlocksPerSm * queue.device().sm_count, plan.row_count));
   const auto kernel = work.padded_size <= 128   ? prepare_kernel<4>
                       : work.padded_size <= 256 ? prepare_kernel<8>
                                                 : prepare_kernel<16>;

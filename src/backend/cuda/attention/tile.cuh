@@ -1,4 +1,4 @@
-// What the attention kernels share: all but the two products. plan.h explains the terms.
+// What the attention kernels share: all but the two matmuls. plan.h explains the terms.
 //
 // A key that a query does not see has a weight of exactly 0 and finite values, and a step or chunk of such keys
 // multiplies the sums by exactly 1. So it does not matter which other queries share the tile.
@@ -22,7 +22,7 @@ struct AttentionWork {
   int padded_size;
   int query_count;
   size_t layer_offset;
-  const KeyRow* rows;
+  const KvRow* rows;
   const std::byte* const* pages;
   const AttentionItem* items;
   const SplitQuery* splits;
@@ -270,7 +270,7 @@ class QueryWarp {
         partial_(item.first_partial) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const KeyRow& row = work.rows[work.row_of_query(query(half))];
+      const KvRow& row = work.rows[work.row_of_query(query(half))];
       lo_[half] = row.lo;
       hi_[half] = row.hi;
       own_turn_[half] = 0;

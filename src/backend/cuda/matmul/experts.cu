@@ -1,4 +1,4 @@
-// Rows are copied into runs by expert, each product is one launch over all runs, and each row then sums its own
+// Rows are copied into runs by expert, each matmul is one launch over all runs, and each row then sums its own
 // results. A row's place within a run varies from pass to pass, which row invariance makes harmless.
 #include "backend/cuda/matmul/experts.h"
 

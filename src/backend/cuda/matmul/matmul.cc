@@ -1,4 +1,4 @@
-// Chooses how a product is cut up. Only the splits along the inputs touch the arithmetic, and they are fixed at load.
+// Chooses how a matmul is cut up. Only the splits along the inputs touch the arithmetic, and they are fixed at load.
 #include "backend/cuda/matmul/matmul.h"
 
 #include <cudaTypedefs.h>
@@ -21,7 +21,7 @@ constexpr int kMinSplitBlocks = 8;
 constexpr int kShortSplitBlocks = 22;
 
 // Shared memory for a narrow tile on sm_90. Blocks that start early go wherever there is room, so a block that should
-// have its multiprocessor to itself takes over half. With 4 bits, that leaves enough for attention to start beside it.
+// have its SM to itself takes over half. With 4 bits, that leaves enough for attention to start beside it.
 struct SharedBytes {
   int lone = 0;
   int paired = 0;
@@ -32,7 +32,7 @@ constexpr SharedBytes kFourBitShared{120 << 10, 100 << 10};
 
 struct Tiling {
   int tile_rows = 0;
-  bool spread = false;
+  bool split_k = false;
 };
 
 std::span<const int> tile_row_choices(const Device& device) {
@@ -41,17 +41,17 @@ std::span<const int> tile_row_choices(const Device& device) {
 
 // A rough count of cycles, good enough to rank tilings.
 double estimate_cycles(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
-  constexpr double kL2BytesPerCycle = 45;  // For one multiprocessor.
+  constexpr double kL2BytesPerCycle = 45;  // For one SM.
   constexpr double kCyclesPerRow = 4;      // Of the tensor cores, for one block.
   constexpr double kMeetingCycles = 1500;
-  const int parts = tiling.spread ? weights.splits : 1;
+  const int parts = tiling.split_k ? weights.splits : 1;
   const int items = weights.tiles * ceil_div(rows, tiling.tile_rows) * parts;
   const double block = std::max(kCyclesPerRow * std::max(tiling.tile_rows, kMaxNarrowRows),
                                 stage_bytes(weights.block_bytes, tiling.tile_rows) / kL2BytesPerCycle);
   const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
-  const int saves = tiling.spread ? 1 : holds_totals(tiling.tile_rows) ? 0 : weights.splits - 1;
+  const int saves = tiling.split_k ? 1 : holds_totals(tiling.tile_rows) ? 0 : weights.splits - 1;
   const double ending = (2 * saves + 1) * transfer + saves * kMeetingCycles;
-  return ceil_div(items, device.multiprocessors) * (block * weights.blocks / parts + ending);
+  return ceil_div(items, device.sm_count) * (block * weights.blocks / parts + ending);
 }
 
 Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows) {
@@ -59,14 +59,14 @@ Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows
   double best_cycles = std::numeric_limits<double>::infinity();
   for (const int tile_rows : tile_row_choices(device)) {
     if (tile_rows < std::min(rows, 32)) continue;
-    const int spread_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
-    const bool may_spread = weights.splits > 1 && tile_rows <= kMaxSpreadRows &&
-                            spread_items <= device.multiprocessors && spread_items * kTileRows * tile_rows <= kCounters;
-    for (const bool spread : {false, true}) {
-      if (spread && !may_spread) continue;
-      const double cycles = estimate_cycles(device, weights, rows, {tile_rows, spread});
+    const int split_k_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
+    const bool may_split_k = weights.splits > 1 && tile_rows <= kMaxSplitKRows && split_k_items <= device.sm_count &&
+                             split_k_items * kTileRows * tile_rows <= kCounters;
+    for (const bool split_k : {false, true}) {
+      if (split_k && !may_split_k) continue;
+      const double cycles = estimate_cycles(device, weights, rows, {tile_rows, split_k});
       if (cycles >= best_cycles) continue;
-      best = {tile_rows, spread};
+      best = {tile_rows, split_k};
       best_cycles = cycles;
     }
     if (tile_rows >= rows) break;
@@ -110,48 +110,48 @@ CUtensorMap map_rows(const Rows& x, int box_rows) {
   return (known[oldest++ % known.size()] = {key, encode_map(x, box_rows)}).map;
 }
 
-void launch_product(Queue& queue, const char* name, Product product, int tile_rows) {
+void launch_matmul(Queue& queue, const char* name, MatmulParams matmul, int tile_rows) {
   const Device& device = queue.device();
-  const PackedMatrix& weights = product.weights;
-  const Rows& out = product.out;
-  STRETTO_CHECK(is_aligned_operand(product.x) && product.x.width == weights.inputs && out.width == weights.outputs);
-  STRETTO_CHECK(!product.accumulate || out.element == Element::kF32);
-  product.paired_out = !weights.gated && out.width % 2 == 0 && out.stride % 2 == 0 &&
-                       reinterpret_cast<uintptr_t>(out.data) % (2 * element_bytes(out.element)) == 0;
+  const PackedMatrix& weights = matmul.weights;
+  const Rows& out = matmul.out;
+  STRETTO_CHECK(is_aligned_operand(matmul.x) && matmul.x.width == weights.inputs && out.width == weights.outputs);
+  STRETTO_CHECK(!matmul.accumulate || out.element == Element::kF32);
+  matmul.paired_out = !weights.gated && out.width % 2 == 0 && out.stride % 2 == 0 &&
+                      reinterpret_cast<uintptr_t>(out.data) % (2 * element_bytes(out.element)) == 0;
 
   const bool narrow = tile_rows <= kMaxNarrowRows;
-  const int items = weights.tiles * product.row_tiles * (product.spread ? weights.splits : 1);
-  const bool grouped = product.groups.groups != nullptr;
-  // Two blocks on a multiprocessor hide each other's pauses: between short items, or for decoding 4-bit codes.
+  const int items = weights.tiles * matmul.row_tiles * (matmul.split_k ? weights.splits : 1);
+  const bool grouped = matmul.groups.groups != nullptr;
+  // Two blocks on an SM hide each other's pauses: between short items, or for decoding 4-bit codes.
   const bool four_bits = weights.packing == Packing::kAffine4 || weights.packing == Packing::kNvfp4;
   const bool pauses = grouped || four_bits;
-  const bool paired = !device.hopper || (tile_rows <= kMaxPairedRows && pauses && items > device.multiprocessors);
-  const int most = device.multiprocessors * (paired ? 2 : 1);
+  const bool paired = !device.hopper || (tile_rows <= kMaxPairedRows && pauses && items > device.sm_count);
+  const int most = device.sm_count * (paired ? 2 : 1);
   const int grid = ceil_div(items, ceil_div(items, most));
   Workspace workspace(queue);
-  if (product.spread) {
-    product.partials = reinterpret_cast<float*>(queue.counters());
+  if (matmul.split_k) {
+    matmul.partials = reinterpret_cast<float*>(queue.counters());
   } else if (weights.splits > 1 && !holds_totals(tile_rows)) {
-    product.partials = workspace.take<float>(grid * kTileRows * tile_rows);
+    matmul.partials = workspace.take<float>(grid * kTileRows * tile_rows);
   }
 
   const int stage = stage_bytes(weights.block_bytes, tile_rows);
   if (!device.hopper) {
-    const auto kernel = sm80_product_kernel(weights.packing, tile_rows);
-    return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, product);
+    const auto kernel = sm80_matmul_kernel(weights.packing, tile_rows);
+    return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, matmul);
   }
   const SharedBytes room = four_bits                           ? kFourBitShared
                            : weights.packing == Packing::kBf16 ? kBf16Shared
                                                                : kEightBitShared;
   const int shared_bytes = paired ? room.paired : narrow ? room.lone : device.shared_bytes;
-  product.box_rows = std::min(product.x.count, tile_rows);
-  product.stages = device.racecheck ? kSm90MinStages : shared_bytes / (stage + kSm90BarrierBytes);
-  product.reads_once = narrow && (grouped || product.row_tiles == 1);
-  product.lanes_free = device.racecheck;
-  const auto kernel = sm90_product_kernel(weights.packing, tile_rows);
+  matmul.box_rows = std::min(matmul.x.count, tile_rows);
+  matmul.stages = device.racecheck ? kSm90MinStages : shared_bytes / (stage + kSm90BarrierBytes);
+  matmul.reads_once = narrow && (grouped || matmul.row_tiles == 1);
+  matmul.lanes_free = device.racecheck;
+  const auto kernel = sm90_matmul_kernel(weights.packing, tile_rows);
   const int share_bytes = keeps_own_share(tile_rows) ? max_share_rows(tile_rows) * kTileRows * sizeof(float) : 0;
-  queue.launch(name, kernel.function, grid, kernel.threads, ring_bytes(product, tile_rows) + share_bytes, product,
-               map_rows(product.x, product.box_rows));
+  queue.launch(name, kernel.function, grid, kernel.threads, ring_bytes(matmul, tile_rows) + share_bytes, matmul,
+               map_rows(matmul.x, matmul.box_rows));
 }
 
 }  // namespace
@@ -161,12 +161,12 @@ bool is_aligned_operand(const Rows& x) {
 }
 
 int choose_splits(const Device& device, const PackedMatrix& weights) {
-  const int filling = device.multiprocessors / weights.tiles;
+  const int filling = device.sm_count / weights.tiles;
   const int worthwhile = std::max(filling / 2, ceil_div(weights.blocks, kShortSplitBlocks));
   const int wanted = std::min({filling, worthwhile, weights.blocks / kMinSplitBlocks});
-  // BF16 waits for memory alone, so it gains from the multiprocessors that one split fewer would leave idle.
+  // BF16 waits for memory alone, so it gains from the SMs that one split fewer would leave idle.
   if (weights.packing == Packing::kBf16 && filling == kMaxSplits && wanted == kMaxSplits - 1) return kMaxSplits;
-  // One split fewer is worth it if two tiles of rows can then be spread.
+  // One split fewer is worth it if two tiles of rows can then use split-K.
   return std::clamp(wanted, 1, filling / 2 == kMaxSplits - 1 ? kMaxSplits - 1 : kMaxSplits);
 }
 
@@ -174,15 +174,15 @@ void matmul(Queue& queue, const Matmul& op) {
   if (op.x.count == 0) return;
   const PackedMatrix& weights = packed(*op.weights);
   const Tiling tiling = choose_tiling(queue.device(), weights, op.x.count);
-  launch_product(queue, weights.gated ? "gated product" : "product",
-                 {.weights = weights,
-                  .x = op.x,
-                  .out = op.out,
-                  .row_tiles = ceil_div(op.x.count, tiling.tile_rows),
-                  .scale = op.scale,
-                  .accumulate = op.accumulate,
-                  .spread = tiling.spread},
-                 tiling.tile_rows);
+  launch_matmul(queue, weights.gated ? "gated matmul" : "matmul",
+                {.weights = weights,
+                 .x = op.x,
+                 .out = op.out,
+                 .row_tiles = ceil_div(op.x.count, tiling.tile_rows),
+                 .scale = op.scale,
+                 .accumulate = op.accumulate,
+                 .split_k = tiling.split_k},
+                tiling.tile_rows);
 }
 
 int group_rows(const Device& device, int typical_rows) {
@@ -194,9 +194,8 @@ int group_rows(const Device& device, int typical_rows) {
 
 void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out) {
   STRETTO_CHECK(bank.splits == 1);
-  launch_product(queue, bank.gated ? "experts gated product" : "experts product",
-                 {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity},
-                 groups.max_rows);
+  launch_matmul(queue, bank.gated ? "experts gated matmul" : "experts matmul",
+                {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity}, groups.max_rows);
 }
 
 }  // namespace stretto::cuda

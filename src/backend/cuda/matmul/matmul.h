@@ -1,4 +1,4 @@
-// Products of rows with packed weights.
+// MatmulRunner of rows with packed weights.
 #pragma once
 
 #include "backend/cuda/matmul/matrix.h"
@@ -7,7 +7,7 @@
 
 namespace stretto::cuda {
 
-// Whether products can read `x`.
+// Whether matmuls can read `x`.
 bool is_aligned_operand(const Rows& x);
 
 // PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
@@ -28,7 +28,7 @@ struct RowGroups {
   const int* count = nullptr;
   int capacity = 0;
   int max_rows = 0;      // In a group; a result of `group_rows`.
-  bool settled = false;  // Whether an earlier product has waited for the list, so that this one need not.
+  bool settled = false;  // Whether an earlier matmul has waited for the list, so that this one need not.
 };
 
 // The limit on a group's rows that suits matrices that get about `typical_rows` each.

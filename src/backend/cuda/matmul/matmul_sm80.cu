@@ -1,12 +1,12 @@
-// The product for every supported GPU: all threads copy with cp.async and multiply with mma.sync.
+// The matmul for every supported GPU: all threads copy with cp.async and multiply with mma.sync.
 #include "backend/cuda/matmul/tile.cuh"
 
 namespace stretto::cuda {
 namespace {
 
 template <int kRows>
-__device__ void copy_stage(const Product& product, const Item& item, int block, uint32_t stage) {
-  const PackedMatrix& weights = product.weights;
+__device__ void copy_stage(const MatmulParams& matmul, const Item& item, int block, uint32_t stage) {
+  const PackedMatrix& weights = matmul.weights;
   const std::byte* from = block_data(weights, item.tile, block);
   for (int offset = threadIdx.x * 16; offset < weights.block_bytes; offset += kTileThreads * 16) {
     copy_async(stage + offset, from + offset);
@@ -17,7 +17,7 @@ __device__ void copy_stage(const Product& product, const Item& item, int block, 
   const int column = block * kBlockColumns + chunk * 8;
   const int bytes = 2 * max(0, min(8, weights.inputs - column));
   for (int row = threadIdx.x / 8; row < item.rows; row += kTileThreads / 8) {
-    const uint16_t* x = row_of<uint16_t>(product.x, item.first_row + row);
+    const uint16_t* x = row_of<uint16_t>(matmul.x, item.first_row + row);
     copy_async(x_stage + swizzled(row, chunk), bytes > 0 ? x + column : x, bytes);
   }
 }
@@ -56,26 +56,26 @@ __device__ void multiply_stage(const PackedMatrix& weights, uint32_t stage, Sums
 }
 
 template <Packing kPacking, int kRows>
-__global__ void __launch_bounds__(kTileThreads) product_kernel(const __grid_constant__ Product product) {
+__global__ void __launch_bounds__(kTileThreads) matmul_kernel(const __grid_constant__ MatmulParams matmul) {
   extern __shared__ __align__(1024) std::byte shared[];
   constexpr int kStages = sm80_stages(kRows);
   begin_kernel();
-  const PackedMatrix& weights = product.weights;
+  const PackedMatrix& weights = matmul.weights;
   const auto stage = [&](int block) {
     return shared_address(shared) + block % kStages * stage_bytes(weights.block_bytes, kRows);
   };
-  const int items = count_items(product);
+  const int items = count_items(matmul);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = find_item<kRows>(product, index);
+    const Item item = find_item<kRows>(matmul, index);
     const int end = split_start(weights, item.end_split);
     const auto fetch = [&](int block) {
-      if (block < end) copy_stage<kRows>(product, item, block, stage(block));
+      if (block < end) copy_stage<kRows>(matmul, item, block, stage(block));
       commit_copies();
     };
     int block = split_start(weights, item.first_split);
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) fetch(block + i);
-    run_item<kRows>(product, item, [&](int blocks, Sums<kRows>& sums) {
+    run_item<kRows>(matmul, item, [&](int blocks, Sums<kRows>& sums) {
 #pragma unroll 1
       for (; blocks > 0; --blocks, ++block) {
         await_copies<kStages - 2>();
@@ -90,12 +90,12 @@ __global__ void __launch_bounds__(kTileThreads) product_kernel(const __grid_cons
 
 }  // namespace
 
-ProductKernel<Product> sm80_product_kernel(Packing packing, int tile_rows) {
-  return with_packing(packing, [&]<Packing kPacking>() -> ProductKernel<Product> {
+MatmulKernel<MatmulParams> sm80_matmul_kernel(Packing packing, int tile_rows) {
+  return with_packing(packing, [&]<Packing kPacking>() -> MatmulKernel<MatmulParams> {
     switch (tile_rows) {
-      case 16: return {product_kernel<kPacking, 16>, kTileThreads};
-      case 32: return {product_kernel<kPacking, 32>, kTileThreads};
-      default: return {product_kernel<kPacking, 128>, kTileThreads};
+      case 16: return {matmul_kernel<kPacking, 16>, kTileThreads};
+      case 32: return {matmul_kernel<kPacking, 32>, kTileThreads};
+      default: return {matmul_kernel<kPacking, 128>, kTileThreads};
     }
   });
 }

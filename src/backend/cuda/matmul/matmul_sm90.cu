@@ -1,4 +1,4 @@
-// The product for sm_90a: two warpgroups multiply, while two more threads fill a ring of stages with bulk copies.
+// The matmul for sm_90a: two warpgroups multiply, while two more threads fill a ring of stages with bulk copies.
 #include "backend/cuda/matmul/tile.cuh"
 
 #if __CUDA_ARCH__ == 900
@@ -28,14 +28,14 @@ constexpr int kTileWarps = kTileThreads / kWarpSize;
 // A place in the ring of stages. Each stage has a barrier that says it is full, and one that says it is free.
 class Ring {
  public:
-  __device__ Ring(const Product& product, int tile_rows, uint32_t shared)
-      : stage_bytes_(stage_bytes(product.weights.block_bytes, tile_rows)),
-        x_offset_(weight_stage_bytes(product.weights.block_bytes)),
+  __device__ Ring(const MatmulParams& matmul, int tile_rows, uint32_t shared)
+      : stage_bytes_(stage_bytes(matmul.weights.block_bytes, tile_rows)),
+        x_offset_(weight_stage_bytes(matmul.weights.block_bytes)),
         first_(shared),
-        end_(shared + product.stages * stage_bytes_),
+        end_(shared + matmul.stages * stage_bytes_),
         stage_(first_),
         barriers_(end_),
-        frees_(product.lanes_free || threadIdx.x % kWarpSize == 0) {}
+        frees_(matmul.lanes_free || threadIdx.x % kWarpSize == 0) {}
 
   __device__ uint32_t weights() const { return stage_; }
   __device__ uint32_t x() const { return stage_ + x_offset_; }
@@ -72,13 +72,13 @@ class Ring {
 
 // Calls copy(item, block) for each block of this block of threads, once `ring` is at a free stage.
 template <int kRows, class Copy>
-__device__ __forceinline__ void fill_stages(const Product& product, Ring& ring, int bytes, Copy copy) {
-  const int items = count_items(product);
+__device__ __forceinline__ void fill_stages(const MatmulParams& matmul, Ring& ring, int bytes, Copy copy) {
+  const int items = count_items(matmul);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = find_item<kRows>(product, index);
-    const int end = split_start(product.weights, item.end_split);
+    const Item item = find_item<kRows>(matmul, index);
+    const int end = split_start(matmul.weights, item.end_split);
 #pragma unroll 1
-    for (int block = split_start(product.weights, item.first_split); block < end; ++block, ring.advance()) {
+    for (int block = split_start(matmul.weights, item.first_split); block < end; ++block, ring.advance()) {
       ring.await_free();
       arrive_expecting(ring.full(), bytes);
       copy(item, block);
@@ -88,21 +88,21 @@ __device__ __forceinline__ void fill_stages(const Product& product, Ring& ring, 
 
 // Weights do not depend on earlier kernels, unless those choose them, so the ring fills while they finish.
 template <int kRows>
-__device__ void copy_weights(const Product& product, Ring ring) {
-  const PackedMatrix& weights = product.weights;
-  const uint64_t policy = cache_policy(product.reads_once);
-  if (product.groups.groups != nullptr && !product.groups.settled) await_inputs();
-  fill_stages<kRows>(product, ring, weights.block_bytes, [&](const Item& item, int block) {
+__device__ void copy_weights(const MatmulParams& matmul, Ring ring) {
+  const PackedMatrix& weights = matmul.weights;
+  const uint64_t policy = cache_policy(matmul.reads_once);
+  if (matmul.groups.groups != nullptr && !matmul.groups.settled) await_inputs();
+  fill_stages<kRows>(matmul, ring, weights.block_bytes, [&](const Item& item, int block) {
     copy_bulk(ring.weights(), block_data(weights, item.tile, block), weights.block_bytes, ring.full(), policy);
   });
 }
 
 template <int kRows>
-__device__ void copy_rows(const Product& product, const CUtensorMap& x_map, Ring ring) {
+__device__ void copy_rows(const MatmulParams& matmul, const CUtensorMap& x_map, Ring ring) {
   prefetch_map(x_map);
   await_inputs();
   release_next_kernel();  // No sooner, or waiting kernels would pile up and take the room of running ones.
-  fill_stages<kRows>(product, ring, product.box_rows * kRowBytes, [&](const Item& item, int block) {
+  fill_stages<kRows>(matmul, ring, matmul.box_rows * kRowBytes, [&](const Item& item, int block) {
     copy_box(ring.x(), x_map, item.first_row, block * kBlockColumns, ring.full());
   });
 }
@@ -203,18 +203,18 @@ requires(kRuns > 1) __device__ __forceinline__
 }
 
 template <Packing kPacking, int kRows>
-__device__ __forceinline__ void multiply_items(const Product& product, int warpgroup, Ring ring) {
+__device__ __forceinline__ void multiply_items(const MatmulParams& matmul, int warpgroup, Ring ring) {
   await_inputs();
-  const int items = count_items(product);
+  const int items = count_items(matmul);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    run_item<kRows>(product, find_item<kRows>(product, index), [&](int blocks, Sums<kRows>& sums) {
+    run_item<kRows>(matmul, find_item<kRows>(matmul, index), [&](int blocks, Sums<kRows>& sums) {
       pin(sums);
       if constexpr (kPacking == Packing::kBf16) {
         multiply_in_place<kRows>(ring, blocks, warpgroup, sums);
-      } else if (is_affine(kPacking) && product.weights.f16_scales) {
-        multiply_decoded<kPacking, true>(product.weights, ring, blocks, sums);
+      } else if (is_affine(kPacking) && matmul.weights.f16_scales) {
+        multiply_decoded<kPacking, true>(matmul.weights, ring, blocks, sums);
       } else {
-        multiply_decoded<kPacking, false>(product.weights, ring, blocks, sums);
+        multiply_decoded<kPacking, false>(matmul.weights, ring, blocks, sums);
       }
       pin(sums);
     });
@@ -225,13 +225,13 @@ __device__ __forceinline__ void multiply_items(const Product& product, int warpg
 
 template <Packing kPacking, int kRows>
 __global__ void __launch_bounds__(claimed_threads(kRows), resident_blocks(kRows))
-    product_kernel(const __grid_constant__ Product product, const __grid_constant__ CUtensorMap x_map) {
+    matmul_kernel(const __grid_constant__ MatmulParams matmul, const __grid_constant__ CUtensorMap x_map) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
-  const Ring ring(product, kRows, shared_address(shared));
-  if (threadIdx.x < product.stages) {
+  const Ring ring(matmul, kRows, shared_address(shared));
+  if (threadIdx.x < matmul.stages) {
     init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, 2);
-    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, product.lanes_free ? kTileThreads : kTileWarps);
+    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, matmul.lanes_free ? kTileThreads : kTileWarps);
     publish_shared();
   }
   __syncthreads();
@@ -240,29 +240,29 @@ __global__ void __launch_bounds__(claimed_threads(kRows), resident_blocks(kRows)
   if (warp >= kTileWarps) {
     if constexpr (borrows_registers(kRows)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (!elect_lane()) return;
-    if (warp == kTileWarps) copy_weights<kRows>(product, ring);
-    if (warp == kTileWarps + 1) copy_rows<kRows>(product, x_map, ring);
+    if (warp == kTileWarps) copy_weights<kRows>(matmul, ring);
+    if (warp == kTileWarps + 1) copy_rows<kRows>(matmul, x_map, ring);
   } else {
     if constexpr (borrows_registers(kRows)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply_items<kPacking, kRows>(product, warp / 4, ring);
+    multiply_items<kPacking, kRows>(matmul, warp / 4, ring);
   }
 #endif
 }
 
 }  // namespace
 
-ProductKernel<Product, CUtensorMap> sm90_product_kernel(Packing packing, int tile_rows) {
-  return with_packing(packing, [&]<Packing kPacking>() -> ProductKernel<Product, CUtensorMap> {
+MatmulKernel<MatmulParams, CUtensorMap> sm90_matmul_kernel(Packing packing, int tile_rows) {
+  return with_packing(packing, [&]<Packing kPacking>() -> MatmulKernel<MatmulParams, CUtensorMap> {
     const int threads = block_threads(tile_rows);
     switch (tile_rows) {
-      case 8: return {product_kernel<kPacking, 8>, threads};
-      case 16: return {product_kernel<kPacking, 16>, threads};
-      case 32: return {product_kernel<kPacking, 32>, threads};
-      case 64: return {product_kernel<kPacking, 64>, threads};
-      case 72: return {product_kernel<kPacking, 72>, threads};
-      case 128: return {product_kernel<kPacking, 128>, threads};
-      case 192: return {product_kernel<kPacking, 192>, threads};
-      default: return {product_kernel<kPacking, 256>, threads};
+      case 8: return {matmul_kernel<kPacking, 8>, threads};
+      case 16: return {matmul_kernel<kPacking, 16>, threads};
+      case 32: return {matmul_kernel<kPacking, 32>, threads};
+      case 64: return {matmul_kernel<kPacking, 64>, threads};
+      case 72: return {matmul_kernel<kPacking, 72>, threads};
+      case 128: return {matmul_kernel<kPacking, 128>, threads};
+      case 192: return {matmul_kernel<kPacking, 192>, threads};
+      default: return {matmul_kernel<kPacking, 256>, threads};
     }
   });
 }

@@ -28,7 +28,7 @@ struct PackedMatrix {
   int blocks = 0;  // In a tile.
   int block_bytes = 0;
   int scale_words = 0;  // In a block, for each row.
-  int splits = 1;       // Every product sums this many runs of blocks on their own, and then adds them in order.
+  int splits = 1;       // Every matmul sums this many runs of blocks on their own, and then adds them in order.
   Packing packing = Packing::kBf16;
   bool f16_scales = false;  // Affine scales and biases that BF16 would round; slower to decode.
   bool gated = false;

@@ -1,4 +1,4 @@
-// What the product kernels share: finding an item, adding its splits and storing its outputs.
+// What the matmul kernels share: finding an item, adding its splits and storing its outputs.
 #pragma once
 
 #include <type_traits>
@@ -21,24 +21,24 @@ struct Item {
   int end_split;
 };
 
-__device__ __forceinline__ int count_items(const Product& product) {
-  const int row_tiles = product.groups.groups != nullptr ? *product.groups.count : product.row_tiles;
-  return row_tiles * product.weights.tiles * (product.spread ? product.weights.splits : 1);
+__device__ __forceinline__ int count_items(const MatmulParams& matmul) {
+  const int row_tiles = matmul.groups.groups != nullptr ? *matmul.groups.count : matmul.row_tiles;
+  return row_tiles * matmul.weights.tiles * (matmul.split_k ? matmul.weights.splits : 1);
 }
 
 // Items that read the same weights are near each other, so that L2 serves all but one.
 template <int kRows>
-__device__ __forceinline__ Item find_item(const Product& product, int index) {
-  const PackedMatrix& weights = product.weights;
-  if (product.groups.groups != nullptr) {
-    const RowGroup group = product.groups.groups[index / weights.tiles];
+__device__ __forceinline__ Item find_item(const MatmulParams& matmul, int index) {
+  const PackedMatrix& weights = matmul.weights;
+  if (matmul.groups.groups != nullptr) {
+    const RowGroup group = matmul.groups.groups[index / weights.tiles];
     return {group.matrix * weights.tiles + index % weights.tiles, group.first_row, group.rows, 0, 1};
   }
-  const int pair = product.spread ? index / weights.splits : index;
-  const int first_split = product.spread ? index % weights.splits : 0;
-  const int first_row = pair % product.row_tiles * kRows;
-  const int rows = min(kRows, product.x.count - first_row);
-  return {pair / product.row_tiles, first_row, rows, first_split, product.spread ? first_split + 1 : weights.splits};
+  const int pair = matmul.split_k ? index / weights.splits : index;
+  const int first_split = matmul.split_k ? index % weights.splits : 0;
+  const int first_row = pair % matmul.row_tiles * kRows;
+  const int rows = min(kRows, matmul.x.count - first_row);
+  return {pair / matmul.row_tiles, first_row, rows, first_split, matmul.split_k ? first_split + 1 : weights.splits};
 }
 
 __device__ __forceinline__ int split_start(const PackedMatrix& weights, int split) {
@@ -50,8 +50,8 @@ __device__ __forceinline__ const std::byte* block_data(const PackedMatrix& weigh
 }
 
 template <int kRows>
-__device__ __forceinline__ float4* saved_tile(const Product& product, int block) {
-  return reinterpret_cast<float4*>(product.partials) + block * (kRows / 8) * kTileThreads + threadIdx.x;
+__device__ __forceinline__ float4* saved_tile(const MatmulParams& matmul, int block) {
+  return reinterpret_cast<float4*>(matmul.partials) + block * (kRows / 8) * kTileThreads + threadIdx.x;
 }
 
 // The sum of a block's earlier splits, which only the thread that saved it reads.
@@ -183,15 +183,15 @@ __device__ __forceinline__ void add_in_memory(float* to, float first, float seco
 
 // Writes the sums of the thread's first weight row to `column`, and if kPaired those of its second to the next.
 template <int kRows, bool kPaired>
-__device__ __forceinline__ void store_columns(const Product& product, const Item& item, int column,
+__device__ __forceinline__ void store_columns(const MatmulParams& matmul, const Item& item, int column,
                                               const Sums<kRows>& sums) {
-  if (column >= product.weights.outputs) return;
+  if (column >= matmul.weights.outputs) return;
   const int first = 2 * (threadIdx.x % 4);
   const int rows = item.rows - first;
-  const int64_t stride = product.out.stride;
+  const int64_t stride = matmul.out.stride;
   const auto row = [](int i) { return i / 2 * 8 + i % 2; };
-  if (product.out.element == Element::kBf16) {
-    uint16_t* out = row_of<uint16_t>(product.out, item.first_row + first) + column;
+  if (matmul.out.element == Element::kBf16) {
+    uint16_t* out = row_of<uint16_t>(matmul.out, item.first_row + first) + column;
     using Stored = std::conditional_t<kPaired, uint32_t, uint16_t>;
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
@@ -200,14 +200,14 @@ __device__ __forceinline__ void store_columns(const Product& product, const Item
     }
     return;
   }
-  float* out = row_of<float>(product.out, item.first_row + first) + column;
+  float* out = row_of<float>(matmul.out, item.first_row + first) + column;
   const auto for_each_row = [&](auto write) {
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
       if (row(i) < rows) write(out + row(i) * stride, sums[i / 2][i % 2], sums[i / 2][2 + i % 2]);
     }
   };
-  if (product.accumulate) {
+  if (matmul.accumulate) {
     for_each_row([](float* to, float a, float b) { kPaired ? add_in_memory(to, a, b) : add_in_memory(to, a); });
   } else if constexpr (kPaired) {
     for_each_row([](float* to, float a, float b) { *reinterpret_cast<float2*>(to) = {a, b}; });
@@ -217,12 +217,12 @@ __device__ __forceinline__ void store_columns(const Product& product, const Item
 }
 
 template <int kRows>
-__device__ __forceinline__ void store_outputs(const Product& product, const Item& item, float2 row_scales,
+__device__ __forceinline__ void store_outputs(const MatmulParams& matmul, const Item& item, float2 row_scales,
                                               Sums<kRows>& sums) {
-  const PackedMatrix& weights = product.weights;
+  const PackedMatrix& weights = matmul.weights;
   const int weight_row = item.tile % weights.tiles * kTileRows + threadIdx.x / 4 * 2;
-  const float first_scale = weights.gated ? row_scales.x : row_scales.x * product.scale;
-  const float second_scale = row_scales.y * product.scale;
+  const float first_scale = weights.gated ? row_scales.x : row_scales.x * matmul.scale;
+  const float second_scale = row_scales.y * matmul.scale;
 #pragma unroll
   for (int i = 0; i < kRows / 4; ++i) {
     sums[i / 2][i % 2] *= first_scale;
@@ -234,46 +234,46 @@ __device__ __forceinline__ void store_outputs(const Product& product, const Item
       sums[i / 2][i % 2] = activate(weights.activation, sums[i / 2][i % 2]) * sums[i / 2][2 + i % 2];
     }
   }
-  if (product.paired_out) return store_columns<kRows, true>(product, item, weight_row, sums);
+  if (matmul.paired_out) return store_columns<kRows, true>(matmul, item, weight_row, sums);
 #pragma unroll 1
   for (int second = 0;; ++second) {
-    store_columns<kRows, false>(product, item, weights.gated ? weight_row / 2 : weight_row + second, sums);
+    store_columns<kRows, false>(matmul, item, weights.gated ? weight_row / 2 : weight_row + second, sums);
     if (weights.gated || second == 1) break;
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) sums[i / 2][i % 2] = sums[i / 2][2 + i % 2];
   }
 }
 
-// The splits of a spread tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
+// The splits of a split-K tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
 // and finishes a share of the rows.
 template <int kRows>
-__device__ __forceinline__ void finish_spread(const Product& product, Item item, float2 row_scales,
-                                              const Sums<kRows>& sums) {
+__device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item item, float2 row_scales,
+                                               const Sums<kRows>& sums) {
   const int first_of_thread = 2 * (threadIdx.x % 4);
-  const int share_runs = ceil_div(ceil_div(item.rows, 8), product.weights.splits);
+  const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.weights.splits);
   const int first_run = item.first_split * share_runs;
   OwnShare own;
   if constexpr (keeps_own_share(kRows)) {
     extern __shared__ __align__(1024) std::byte shared[];
-    own = {reinterpret_cast<uint4*>(shared + ring_bytes(product, kRows)) + threadIdx.x, first_run,
+    own = {reinterpret_cast<uint4*>(shared + ring_bytes(matmul, kRows)) + threadIdx.x, first_run,
            static_cast<unsigned>(share_runs), item.first_split};
   }
-  send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(product, blockIdx.x), own);
+  send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(matmul, blockIdx.x), own);
 
   item.first_row += 8 * first_run;
   item.rows = min(item.rows - 8 * first_run, 8 * share_runs);
   if (item.rows <= 0) return;
   constexpr int kShareRows = max_share_rows(kRows);
   Sums<kShareRows> share = {};
-  float4* const sent = saved_tile<kRows>(product, blockIdx.x - item.first_split) + first_run * kTileThreads;
-  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, product.weights.splits, own);
-  store_outputs<kShareRows>(product, item, row_scales, share);
+  float4* const sent = saved_tile<kRows>(matmul, blockIdx.x - item.first_split) + first_run * kTileThreads;
+  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, matmul.weights.splits, own);
+  store_outputs<kShareRows>(matmul, item, row_scales, share);
 }
 
 // Calls multiply(blocks, sums) for each of the item's splits, adds the splits, and stores the outputs.
 template <int kRows, class Multiply>
-__device__ __forceinline__ void run_item(const Product& product, const Item& item, Multiply multiply) {
-  const PackedMatrix& weights = product.weights;
+__device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item& item, Multiply multiply) {
+  const PackedMatrix& weights = matmul.weights;
   const float2 row_scales = load_row_scales(weights, item.tile);
   Sums<kRows> sums;
   Sums<kRows> totals = {};
@@ -283,15 +283,15 @@ __device__ __forceinline__ void run_item(const Product& product, const Item& ite
     if constexpr (holds_totals(kRows)) {
       for_each_sum<kRows>([&](int j, int i) { totals[j][i] = sums[j][i] += totals[j][i]; });
     } else if (split > item.first_split) {
-      add_saved_sums<kRows>(sums, item.rows, saved_tile<kRows>(product, blockIdx.x));
+      add_saved_sums<kRows>(sums, item.rows, saved_tile<kRows>(matmul, blockIdx.x));
     }
     if (split + 1 == item.end_split) break;
-    if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, item.rows, saved_tile<kRows>(product, blockIdx.x));
+    if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, item.rows, saved_tile<kRows>(matmul, blockIdx.x));
   }
-  if (kRows <= kMaxSpreadRows && product.spread) {
-    finish_spread<kRows>(product, item, row_scales, sums);
+  if (kRows <= kMaxSplitKRows && matmul.split_k) {
+    finish_split_k<kRows>(matmul, item, row_scales, sums);
   } else {
-    store_outputs<kRows>(product, item, row_scales, sums);
+    store_outputs<kRows>(matmul, item, row_scales, sums);
   }
   __syncwarp();
 }

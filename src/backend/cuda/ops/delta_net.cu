@@ -88,7 +88,7 @@ __device__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))
 template <int kPerLane, int kTaps>
 __global__ void __launch_bounds__(kThreads)
     activate_kernel(const __grid_constant__ DeltaNet op, const __grid_constant__ Layout layout, float* activated) {
-  // Blocks that start early crowd onto the multiprocessors that come free first, which only a short run can afford.
+  // Blocks that start early crowd onto the SMs that come free first, which only a short run can afford.
   if (op.qkv.count == op.segments.size) release_next_kernel();
   await_inputs();
   const auto [key_heads, value_heads, key_size, value_size, conv_size] = op.shape;
@@ -178,7 +178,7 @@ struct RowInputs {
   float4 gates;
 };
 
-// This lane's part of the product of a matrix's row with q or k.
+// This lane's part of the matmul of a matrix's row with q or k.
 template <int kQuads>
 __device__ __forceinline__ float partial_dot(const float4 (&state)[kQuads], const float4* x) {
   float4 sums = {};

@@ -100,7 +100,7 @@ __device__ void normalize(const Norm& op, WarpSums& sums) {
 
 // A block for each group of each row. Its size depends on the group's alone, and so does the order of the sum. A thread
 // has the same columns all along the chain, so it reads only what it wrote itself. The bounds leave enough registers
-// for the next product to start beside it.
+// for the next matmul to start beside it.
 template <bool kAligned>
 __global__ void __launch_bounds__(kMaxNormThreads, 4) norm_kernel(const __grid_constant__ NormChain chain) {
   __shared__ WarpSums sums[kMaxChain];

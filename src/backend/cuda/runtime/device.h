@@ -16,7 +16,7 @@ inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 struct Device {
   std::string name;
-  int multiprocessors = 0;
+  int sm_count = 0;
   int shared_bytes = 0;    // The most for one block.
   bool hopper = false;     // Whether to use sm_90a: wgmma, bulk copies and dependent launch.
   bool racecheck = false;  // Whether to synchronize in the slower ways that compute-sanitizer's racecheck can follow.

@@ -69,7 +69,7 @@ void Launcher::prepare(LaunchList& list) {
     check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes)),
           "give a kernel its shared memory");
-    // Kernels share a multiprocessor only if they agree on how its cache is divided.
+    // Kernels share an SM only if they agree on how its cache is divided.
     check(cudaFuncSetAttribute(launch.kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
           "give a kernel its shared memory");

@@ -10,7 +10,7 @@ namespace stretto::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerSm = 4;
 
 // The write never happens, but the compiler cannot know.
 __global__ void read_kernel(uint4* data, size_t count) {
@@ -37,7 +37,7 @@ Device find_device(bool portable) {
   check(cudaFuncGetAttributes(&compiled, read_kernel), "load this build's kernels");
   const bool hopper = !portable && properties.major == 9 && compiled.ptxVersion == 90;
   return {.name = properties.name,
-          .multiprocessors = properties.multiProcessorCount,
+          .sm_count = properties.multiProcessorCount,
           .shared_bytes = portable ? kPortableSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
           .hopper = hopper};
 }
@@ -51,8 +51,7 @@ double measure_read_bandwidth(const Device& device, cudaStream_t stream) {
   double best = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
     const auto start = std::chrono::steady_clock::now();
-    read_kernel<<<device.multiprocessors * kBlocksPerMultiprocessor, kThreads, 0, stream>>>(
-        reinterpret_cast<uint4*>(memory.get()), count);
+    read_kernel<<<device.sm_count * kBlocksPerSm, kThreads, 0, stream>>>(reinterpret_cast<uint4*>(memory.get()), count);
     check(cudaGetLastError(), "read memory");
     check(cudaStreamSynchronize(stream), "read memory");
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;

@@ -39,7 +39,7 @@ Queue::~Queue() = default;
 
 cudaStream_t Queue::stream() const { return launcher_->stream(); }
 
-Arena::Block Queue::stage_block(size_t bytes) { return staging_.take(std::bit_ceil(bytes)); }
+Arena::Block Queue::take_input_memory(size_t bytes) { return staging_.take(std::bit_ceil(bytes)); }
 
 Score* Queue::claim_scores(int first, int count) {
   if (first + count > kMaxScores) reject("a pass wants {} scores; the GPU holds {}", first + count, kMaxScores);

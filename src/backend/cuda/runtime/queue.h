@@ -47,11 +47,11 @@ class Queue {
 
   // Memory that the host fills now and kernels read until `finish`. Its size is rounded up to a power of two, so that
   // later addresses stay put while a table grows.
-  Arena::Block stage_block(size_t bytes);
+  Arena::Block take_input_memory(size_t bytes);
 
   template <class T>
-  const T* stage(std::span<const T> host) {
-    const Arena::Block block = stage_block(host.size_bytes());
+  const T* upload_input(std::span<const T> host) {
+    const Arena::Block block = take_input_memory(host.size_bytes());
     if (!host.empty()) std::memcpy(block.host, host.data(), host.size_bytes());
     return reinterpret_cast<const T*>(block.device);
   }

@@ -303,7 +303,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) finish_kernel(ScoringTile tile
     tile.beliefs[row] = scorer.belief();
   }
 
-  if (request.soft_embedding == nullptr || request.embeds_by_product()) return;
+  if (request.soft_embedding == nullptr || request.embeds_by_matmul()) return;
   const int length = scorer.list_logits(scorer.belief().floor, list);
   if (threadIdx.x < length) {
     const int index = ranked_index(list[threadIdx.x]);

@@ -32,17 +32,17 @@ class Constraints {
       last = request.adjustments;
       bytes += last.size_bytes() + sizeof(int32_t) * (groups + 1);
     }
-    if (bytes > 0) rest_ = queue.stage_block(bytes);
+    if (bytes > 0) rest_ = queue.take_input_memory(bytes);
   }
 
-  void stage(const ScoreRequest& request, RowRequest& row) {
+  void upload(const ScoreRequest& request, RowRequest& row) {
     if (!request.allowed.empty()) {
       const std::span words = take(groups_ * kGroupWords, row.allowed);
       const size_t given = std::min(words.size(), request.allowed.size());
       std::fill(std::copy_n(request.allowed.begin(), given, words.begin()), words.end(), 0);
     }
     if (request.adjustments.empty()) return;
-    if (!same(request.adjustments, last_)) stage_adjustments(request.adjustments);
+    if (!same(request.adjustments, last_)) upload_adjustments(request.adjustments);
     row.adjustments = last_staged_;
     row.adjustment_starts = last_starts_;
   }
@@ -52,7 +52,7 @@ class Constraints {
     return a.data() == b.data() && a.size() == b.size();
   }
 
-  void stage_adjustments(std::span<const Adjustment> adjustments) {
+  void upload_adjustments(std::span<const Adjustment> adjustments) {
     last_ = adjustments;
     std::ranges::copy(adjustments, take(adjustments.size(), last_staged_).begin());
     const std::span starts = take(groups_ + 1, last_starts_);
@@ -101,15 +101,15 @@ void score_tile(Queue& queue, const Scoring& op) {
   const int groups = ceil_div(tokens, kGroupTokens);
   const int slices = ceil_div(groups, kSliceGroups);
 
-  const Arena::Block staged = queue.stage_block(rows * sizeof(RowRequest));
+  const Arena::Block staged = queue.take_input_memory(rows * sizeof(RowRequest));
   const std::span requests(reinterpret_cast<RowRequest*>(staged.host), rows);
   Constraints constraints(queue, op.requests, groups);
-  std::array<int32_t, kMaxTileRows> product_rows;
-  size_t product_count = 0;
+  std::array<int32_t, kMaxTileRows> matmul_rows;
+  size_t matmul_count = 0;
   for (int row = 0; row < rows; ++row) {
     requests[row] = row_request(op.requests[row], tokens);
-    constraints.stage(op.requests[row], requests[row]);
-    if (requests[row].embeds_by_product()) product_rows[product_count++] = row;
+    constraints.upload(op.requests[row], requests[row]);
+    if (requests[row].embeds_by_matmul()) matmul_rows[matmul_count++] = row;
   }
 
   Workspace workspace(queue);
@@ -137,7 +137,7 @@ void score_tile(Queue& queue, const Scoring& op) {
   summarize_slices(queue, tile);
   if (std::ranges::any_of(requests, &RowRequest::draws_widely)) draw_groups(queue, tile);
   finish_rows(queue, tile, head);
-  if (product_count > 0) embed_beliefs(queue, tile, head, std::span(product_rows).first(product_count));
+  if (matmul_count > 0) embed_beliefs(queue, tile, head, std::span(matmul_rows).first(matmul_count));
 }
 
 }  // namespace

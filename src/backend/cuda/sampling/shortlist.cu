@@ -7,7 +7,7 @@ namespace stretto::cuda {
 namespace {
 
 constexpr int kClearedPerBlock = 16 * kRowThreads;
-constexpr int kProductWarps = 8;
+constexpr int kMatmulWarps = 8;
 
 // The first block of a row lists its best clusters, in any order, while the others make every token impossible.
 __global__ void __launch_bounds__(kRowThreads) choose_kernel(ScoringTile tile, Shortlist shortlist, int* chosen) {
@@ -29,11 +29,11 @@ __global__ void __launch_bounds__(kRowThreads) choose_kernel(ScoringTile tile, S
 }
 
 // A warp for each token on the list.
-__global__ void __launch_bounds__(kProductWarps* kWarpSize)
-    product_kernel(ScoringTile tile, Shortlist shortlist, const int* chosen, Rows hidden, PackedMatrix head) {
+__global__ void __launch_bounds__(kMatmulWarps* kWarpSize)
+    matmul_kernel(ScoringTile tile, Shortlist shortlist, const int* chosen, Rows hidden, PackedMatrix head) {
   begin_kernel();
   const int row = blockIdx.y;
-  const int place = blockIdx.x * kProductWarps + threadIdx.x / kWarpSize;
+  const int place = blockIdx.x * kMatmulWarps + threadIdx.x / kWarpSize;
   const int members = tile.tokens / shortlist.cluster_scores.width;
   if (place >= shortlist.top_clusters * members) return;
   const int cluster = chosen[row * shortlist.top_clusters + place / members];
@@ -63,8 +63,8 @@ void shortlist_logits(Queue& queue, const ScoringTile& tile, Rows hidden, const 
   queue.launch("choose_clusters", choose_kernel, dim3(1 + ceil_div(tile.tokens, kClearedPerBlock), tile.rows),
                kRowThreads, 0, tile, shortlist, chosen);
   const int listed = shortlist.top_clusters * (tile.tokens / clusters);
-  queue.launch("shortlist_product", product_kernel, dim3(ceil_div(listed, kProductWarps), tile.rows),
-               kProductWarps * kWarpSize, 0, tile, shortlist, chosen, hidden, head);
+  queue.launch("shortlist_matmul", matmul_kernel, dim3(ceil_div(listed, kMatmulWarps), tile.rows),
+               kMatmulWarps * kWarpSize, 0, tile, shortlist, chosen, hidden, head);
 }
 
 }  // namespace stretto::cuda

@@ -153,9 +153,8 @@ void summarize_slices(Queue& queue, const ScoringTile& tile) {
 }
 
 void draw_groups(Queue& queue, const ScoringTile& tile) {
-  constexpr int kBusyWarps = 32;  // For each multiprocessor.
-  const int warp_groups =
-      std::clamp(tile.rows * tile.groups / (kBusyWarps * queue.device().multiprocessors), 1, kWarpSize);
+  constexpr int kBusyWarps = 32;  // For each SM.
+  const int warp_groups = std::clamp(tile.rows * tile.groups / (kBusyWarps * queue.device().sm_count), 1, kWarpSize);
   const dim3 grid(ceil_div(tile.groups, kSliceWarps * warp_groups), tile.rows);
   queue.launch("draw_groups", draw_kernel, grid, kThreads, 0, tile, warp_groups);
 }

@@ -1,4 +1,4 @@
-// Soft embeddings of wide beliefs, and their product for sm_80.
+// Soft embeddings of wide beliefs, and their matmul for sm_80.
 #include <algorithm>
 
 #include "backend/cuda/matmul/weight_formats.cuh"
@@ -24,10 +24,9 @@ static_assert(kStages * kStageBytes <= kPortableSharedBytes && kGroupTokens == k
 __device__ int share_offset(int row, int piece) { return row * kShareRowBytes + (piece ^ row / 2 % 4) * 16; }
 __device__ int weight_offset(int token, int piece) { return token * kWeightRowBytes + (piece ^ token % 8) * 16; }
 
-__device__ void store_shares(const BeliefProduct& product, int row, unsigned first_token,
-                             const float (&p)[kLaneTokens]) {
-  if (product.wgmma) {
-    std::byte* step = product.shares + static_cast<int64_t>(first_token / kBlockColumns) * product.rows * kRowBytes;
+__device__ void store_shares(const BeliefMatmul& matmul, int row, unsigned first_token, const float (&p)[kLaneTokens]) {
+  if (matmul.wgmma) {
+    std::byte* step = matmul.shares + static_cast<int64_t>(first_token / kBlockColumns) * matmul.rows * kRowBytes;
 #pragma unroll
     for (int parity = 0; parity < 2; ++parity) {
       const int place = operand_row(first_token % kBlockColumns + parity);
@@ -35,15 +34,15 @@ __device__ void store_shares(const BeliefProduct& product, int row, unsigned fir
           pack_bf16(p[parity], p[parity + 2]);
     }
   } else {
-    std::byte* step = product.shares + static_cast<int64_t>(first_token / kStepTokens) * product.rows * kShareRowBytes;
+    std::byte* step = matmul.shares + static_cast<int64_t>(first_token / kStepTokens) * matmul.rows * kShareRowBytes;
     *reinterpret_cast<uint2*>(step + share_offset(row, first_token % kStepTokens / 8) + first_token % 8 * 2) = {
         pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3])};
   }
 }
 
-__global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTile tile, BeliefProduct product) {
+__global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTile tile, BeliefMatmul matmul) {
   release_next_kernel();
-  const int row = product.tile_rows[blockIdx.y];
+  const int row = matmul.tile_rows[blockIdx.y];
   const RowReader reader(tile, row);
   await_inputs();
   const int first_group = slice_of_warp() * kSliceGroups;
@@ -60,25 +59,25 @@ __global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTi
 #pragma unroll
     for (int j = 0; j < kLaneTokens; ++j) {
       const float share = Weight(z.values[j], belief.largest, reader.request.belief_sharpness).value * inverse;
-      p[j] = rank(ordered(z.values[j]), z.first + j) >= belief.floor ? share * row_scale(product.head, z.first + j) : 0;
+      p[j] = rank(ordered(z.values[j]), z.first + j) >= belief.floor ? share * row_scale(matmul.head, z.first + j) : 0;
     }
-    store_shares(product, blockIdx.y, z.first, p);
+    store_shares(matmul, blockIdx.y, z.first, p);
   }
 }
 
 // Starts to fill `stage` for `step`. Quantized weights are decoded on the way, from L2.
 template <Packing kPacking>
-__device__ __forceinline__ void request(const BeliefProduct& product, int step, std::byte* stage) {
-  const std::byte* shares = product.shares + static_cast<int64_t>(step) * product.rows * kShareRowBytes;
+__device__ __forceinline__ void request(const BeliefMatmul& matmul, int step, std::byte* stage) {
+  const std::byte* shares = matmul.shares + static_cast<int64_t>(step) * matmul.rows * kShareRowBytes;
 #pragma unroll
   for (int first = 0; first < kShareBytes; first += kThreads * 16) {
     const int at = first + threadIdx.x * 16;
-    if (at < product.rows * kShareRowBytes) copy_async(shared_address(stage) + at, shares + at);
+    if (at < matmul.rows * kShareRowBytes) copy_async(shared_address(stage) + at, shares + at);
   }
 
   constexpr int kPieces = kBeliefColumns / 8;
   constexpr int kTokensAtOnce = kThreads / kPieces;
-  const PackedMatrix& head = product.head;
+  const PackedMatrix& head = matmul.head;
   const int piece = threadIdx.x % kPieces;
   const int block_index =
       min(static_cast<int>(blockIdx.x) * (kBeliefColumns / kBlockColumns) + piece / 8, head.blocks - 1);
@@ -138,19 +137,19 @@ struct Operands {
 };
 
 template <Packing kPacking>
-__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ BeliefProduct product) {
+__global__ void __launch_bounds__(kThreads) matmul_kernel(const __grid_constant__ BeliefMatmul matmul) {
   extern __shared__ uint4 shared[];
   begin_kernel();
   const int warp = threadIdx.x / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
   const int first_row = warp / 2 * kWarpTile;
   const int first_column = warp % 2 * kWarpTile;
-  const bool active = first_row < product.rows;
-  const unsigned first_step = blockIdx.y * product.run_groups * kGroupSteps;
-  const unsigned end_step = min((blockIdx.y + 1) * product.run_groups, product.head.tiles) * kGroupSteps;
+  const bool active = first_row < matmul.rows;
+  const unsigned first_step = blockIdx.y * matmul.run_groups * kGroupSteps;
+  const unsigned end_step = min((blockIdx.y + 1) * matmul.run_groups, matmul.head.tiles) * kGroupSteps;
   const auto stage = [&](unsigned step) { return reinterpret_cast<std::byte*>(shared) + step % kStages * kStageBytes; };
   const auto advance = [&](unsigned step) {
-    if (step < end_step) request<kPacking>(product, step, stage(step));
+    if (step < end_step) request<kPacking>(matmul, step, stage(step));
     commit_copies();
   };
 
@@ -182,8 +181,8 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
 #pragma unroll
   for (int i = 0; i < kWarpTile / 8; ++i) {
     const int row = first_row + i * 8 + lane / 4;
-    if (row >= product.rows) return;
-    float* to = product.sums + (static_cast<int64_t>(blockIdx.y) * product.rows + row) * product.padded_columns +
+    if (row >= matmul.rows) return;
+    float* to = matmul.sums + (static_cast<int64_t>(blockIdx.y) * matmul.rows + row) * matmul.padded_columns +
                 blockIdx.x * kBeliefColumns + first_column + lane % 4 * 2;
 #pragma unroll
     for (int j = 0; j < kWarpTile / 8; ++j) {
@@ -192,27 +191,27 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   }
 }
 
-__global__ void add_runs_kernel(const RowRequest* requests, BeliefProduct product) {
+__global__ void add_runs_kernel(const RowRequest* requests, BeliefMatmul matmul) {
   begin_kernel();
   const int row = blockIdx.y;
   const int column = blockIdx.x * kThreads + threadIdx.x;
-  if (column >= product.head.inputs) return;
+  if (column >= matmul.head.inputs) return;
   float sum = 0;
-  for (int64_t run = 0; run < product.runs; ++run)
-    sum += product.sums[(run * product.rows + row) * product.padded_columns + column];
-  requests[product.tile_rows[row]].soft_embedding[column] = sum;
+  for (int64_t run = 0; run < matmul.runs; ++run)
+    sum += matmul.sums[(run * matmul.rows + row) * matmul.padded_columns + column];
+  requests[matmul.tile_rows[row]].soft_embedding[column] = sum;
 }
 
 }  // namespace
 
 void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& head, std::span<const int32_t> rows) {
   const int column_tiles = ceil_div(head.inputs, kBeliefColumns);
-  const int run_groups = ceil_div(head.tiles, std::max(1, queue.device().multiprocessors / column_tiles));
+  const int run_groups = ceil_div(head.tiles, std::max(1, queue.device().sm_count / column_tiles));
   const int runs = ceil_div(head.tiles, run_groups);
   Workspace workspace(queue);
-  const BeliefProduct product{
+  const BeliefMatmul matmul{
       .head = head,
-      .tile_rows = queue.stage(rows),
+      .tile_rows = queue.upload_input(rows),
       .rows = static_cast<int>(rows.size()),
       .run_groups = run_groups,
       .runs = runs,
@@ -220,18 +219,18 @@ void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& he
       .wgmma = queue.device().hopper,
       .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
       .sums = workspace.take<float>(rows.size() * runs * column_tiles * kBeliefColumns)};
-  queue.launch("belief_shares", share_kernel, dim3(ceil_div(tile.slices, kSliceWarps), product.rows),
-               kSliceWarps * kWarpSize, 0, tile, product);
+  queue.launch("belief_shares", share_kernel, dim3(ceil_div(tile.slices, kSliceWarps), matmul.rows),
+               kSliceWarps * kWarpSize, 0, tile, matmul);
   const dim3 grid(column_tiles, runs);
-  if (product.wgmma) {
-    multiply_beliefs_sm90(queue, product, grid);
+  if (matmul.wgmma) {
+    multiply_beliefs_sm90(queue, matmul, grid);
   } else {
     const auto kernel = with_packing(
-        head.packing, [&]<Packing kPacking>() -> void (*)(BeliefProduct) { return product_kernel<kPacking>; });
-    queue.launch("belief_product", kernel, grid, kThreads, kStages * kStageBytes, product);
+        head.packing, [&]<Packing kPacking>() -> void (*)(BeliefMatmul) { return matmul_kernel<kPacking>; });
+    queue.launch("belief_matmul", kernel, grid, kThreads, kStages * kStageBytes, matmul);
   }
-  queue.launch("belief_add_runs", add_runs_kernel, dim3(ceil_div(head.inputs, kThreads), product.rows), kThreads, 0,
-               tile.requests, product);
+  queue.launch("belief_add_runs", add_runs_kernel, dim3(ceil_div(head.inputs, kThreads), matmul.rows), kThreads, 0,
+               tile.requests, matmul);
 }
 
 }  // namespace stretto::cuda

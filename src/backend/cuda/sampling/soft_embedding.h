@@ -1,4 +1,4 @@
-// The product of wide beliefs with the head. It sums over the head's rows, in runs that depend on the head alone.
+// The matmul of wide beliefs with the head. It sums over the head's rows, in runs that depend on the head alone.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace stretto::cuda {
 // A block takes every row, this many columns and one run of tokens.
 inline constexpr int kBeliefColumns = 128;
 
-struct BeliefProduct {
+struct BeliefMatmul {
   PackedMatrix head;
   const int32_t* tile_rows;  // [rows].
   int rows;
@@ -24,6 +24,6 @@ struct BeliefProduct {
 };
 
 // A step is 64 tokens, in the order of the head's rows in a block of BF16, with the 128-byte swizzle.
-void multiply_beliefs_sm90(Queue& queue, const BeliefProduct& product, dim3 grid);
+void multiply_beliefs_sm90(Queue& queue, const BeliefMatmul& matmul, dim3 grid);
 
 }  // namespace stretto::cuda

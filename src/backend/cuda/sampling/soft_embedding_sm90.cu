@@ -1,4 +1,4 @@
-// The beliefs' product with wgmma, transposed: a warpgroup's 64 columns of the head are the A operand, all rows the B.
+// The beliefs' matmul with wgmma, transposed: a warpgroup's 64 columns of the head are the A operand, all rows the B.
 #include "backend/cuda/matmul/tile.cuh"
 #include "backend/cuda/sampling/soft_embedding.h"
 
@@ -37,10 +37,10 @@ __device__ const std::byte* panel_block(const PackedMatrix& head, int tile, int 
 
 // One thread starts a step's copies. BF16 weights come as they lie; of others it asks L2 for a later tile.
 template <Packing kPacking>
-__device__ void request(const BeliefProduct& product, int step, uint32_t stage, uint32_t barrier) {
-  const PackedMatrix& head = product.head;
+__device__ void request(const BeliefMatmul& matmul, int step, uint32_t stage, uint32_t barrier) {
+  const PackedMatrix& head = matmul.head;
   const int tile = step / kTileSteps;
-  const int share_bytes = product.rows * kRowBytes;
+  const int share_bytes = matmul.rows * kRowBytes;
   arrive_expecting(barrier, (kPacking == Packing::kBf16 ? kPanels * kPanelBytes : 0) + share_bytes);
   for (int panel = 0; panel < kPanels; ++panel) {
     if constexpr (kPacking == Packing::kBf16) {
@@ -50,7 +50,7 @@ __device__ void request(const BeliefProduct& product, int step, uint32_t stage, 
       prefetch_bulk(panel_block(head, tile + kTilesAhead, panel), head.block_bytes);
     }
   }
-  copy_bulk(stage + kPanels * kPanelBytes, product.shares + static_cast<int64_t>(step) * share_bytes, share_bytes,
+  copy_bulk(stage + kPanels * kPanelBytes, matmul.shares + static_cast<int64_t>(step) * share_bytes, share_bytes,
             barrier, cache_policy(false));
 }
 
@@ -89,24 +89,24 @@ class PanelPart {
 #endif
 
 template <Packing kPacking>
-__global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant__ BeliefProduct product) {
+__global__ void __launch_bounds__(kThreads) matmul_kernel(const __grid_constant__ BeliefMatmul matmul) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
   const auto stage = [&](unsigned i) { return shared_address(shared) + i % kStages * kStageBytes; };
   const auto barrier = [&](unsigned i) { return stage(0) + kStages * kStageBytes + i % kStages * kBarrierBytes; };
-  const int first_tile = blockIdx.y * product.run_groups;
-  const int steps = min(product.run_groups, product.head.tiles - first_tile) * kTileSteps;
+  const int first_tile = blockIdx.y * matmul.run_groups;
+  const int steps = min(matmul.run_groups, matmul.head.tiles - first_tile) * kTileSteps;
   const int panel = threadIdx.x / kWarpgroupThreads;
   PanelPart<kPacking> part;  // Fetched a step before it is decoded, so that nothing waits for L2.
-  if constexpr (kPacking != Packing::kBf16) part.fetch(product.head, first_tile * kTileSteps, panel);
+  if constexpr (kPacking != Packing::kBf16) part.fetch(matmul.head, first_tile * kTileSteps, panel);
   const auto refill = [&](int i) {
     if (i >= steps) return;
     const int step = first_tile * kTileSteps + i;
-    if (threadIdx.x == 0) request<kPacking>(product, step, stage(i), barrier(i));
+    if (threadIdx.x == 0) request<kPacking>(matmul, step, stage(i), barrier(i));
     __syncwarp();
     if constexpr (kPacking != Packing::kBf16) {
-      part.decode(product.head, shared + i % kStages * kStageBytes + panel * kPanelBytes);
-      if (i + 1 < steps) part.fetch(product.head, step + 1, panel);
+      part.decode(matmul.head, shared + i % kStages * kStageBytes + panel * kPanelBytes);
+      if (i + 1 < steps) part.fetch(matmul.head, step + 1, panel);
     }
   };
   if (threadIdx.x < kStages) init_barrier(barrier(threadIdx.x), 1);
@@ -136,14 +136,14 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
   pin(sums);
 
   const int lane = threadIdx.x % kWarpSize;
-  float* first = product.sums + static_cast<int64_t>(blockIdx.y) * product.rows * product.padded_columns +
+  float* first = matmul.sums + static_cast<int64_t>(blockIdx.y) * matmul.rows * matmul.padded_columns +
                  blockIdx.x * kBeliefColumns + threadIdx.x / kWarpSize * 16 + lane / 4;
 #pragma unroll
   for (int group = 0; group < kMaxTileRows / 8; ++group) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = group * 8 + lane % 4 * 2 + i % 2;
-      if (row < product.rows) first[row * product.padded_columns + i / 2 * 8] = sums[group][i];
+      if (row < matmul.rows) first[row * matmul.padded_columns + i / 2 * 8] = sums[group][i];
     }
   }
 #endif
@@ -151,10 +151,10 @@ __global__ void __launch_bounds__(kThreads) product_kernel(const __grid_constant
 
 }  // namespace
 
-void multiply_beliefs_sm90(Queue& queue, const BeliefProduct& product, dim3 grid) {
+void multiply_beliefs_sm90(Queue& queue, const BeliefMatmul& matmul, dim3 grid) {
   const auto kernel = with_packing(
-      product.head.packing, [&]<Packing kPacking>() -> void (*)(BeliefProduct) { return product_kernel<kPacking>; });
-  queue.launch("belief_product", kernel, grid, kThreads, kStages * (kStageBytes + kBarrierBytes), product);
+      matmul.head.packing, [&]<Packing kPacking>() -> void (*)(BeliefMatmul) { return matmul_kernel<kPacking>; });
+  queue.launch("belief_matmul", kernel, grid, kThreads, kStages * (kStageBytes + kBarrierBytes), matmul);
 }
 
 }  // namespace stretto::cuda

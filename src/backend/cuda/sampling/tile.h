@@ -19,7 +19,7 @@ inline constexpr int kMaxTileRows = 256;
 inline constexpr int kGroupTokens = 128;
 inline constexpr int kSliceGroups = 8;
 
-// A belief over at most this many tokens gathers their rows of the head. A wider one takes a product with all of it.
+// A belief over at most this many tokens gathers their rows of the head. A wider one takes a matmul with all of it.
 inline constexpr int kMaxGatheredTokens = 512;
 
 // A ScoreRequest in staged memory. Filters that keep everything are turned off.
@@ -41,7 +41,7 @@ struct RowRequest {
 
   constexpr bool constrained() const { return adjustments != nullptr || allowed != nullptr || excluded != kNoToken; }
   constexpr bool draws_widely() const { return sharpness > 0 && top_k == 0 && belief_top_k == 0; }
-  constexpr bool embeds_by_product() const {
+  constexpr bool embeds_by_matmul() const {
     return soft_embedding != nullptr && (belief_top_k == 0 || belief_top_k > kMaxGatheredTokens);
   }
 };
