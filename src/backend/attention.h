@@ -50,7 +50,7 @@ struct KvSegment {
   std::span<std::byte* const> pages;  // Page i holds slots from i * kPageSlots. Null where no row looks.
 };
 
-// A back end's work list for the layers of one pass that share rows, pages and shape. It lives until `finish`.
+// A back end's work list for the layers of one pass that share rows, pages and shape. It lives until `wait`.
 class AttentionPlan;
 
 // Rotary embedding. `angles` has (cos, sin) for each pair. The head is cut into runs of `span` dimensions, and pair j

@@ -2,23 +2,29 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 
 #include "backend/attention.h"
+#include "backend/buffer.h"
 #include "backend/delta_net.h"
 #include "backend/ops.h"
+#include "backend/routing.h"
 #include "backend/rows.h"
 #include "backend/scoring.h"
 
 namespace stretto {
 
-// Device memory, aligned to 256 bytes and freed with its owner, which must not outlive the back end.
-using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+// What the layers above may know of a device.
+struct DeviceProperties {
+  std::string description;          // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
+  Element operand = Element::kF32;  // The type that matmuls read.
+  int prefill_rows = 0;             // The rows in a pass at which its matmuls are about as efficient as they get.
+  double cache_share = 0;           // How much of the memory that is free after loading the KV cache may take.
+};
 
-// One device. Ops run in the order of their calls, but may run as late as `finish`; host memory passed to a call is
+// One device. Ops run in the order of their calls, but may run as late as `submit`; host memory passed to a call is
 // free again when it returns. One thread at a time may use a back end.
 //
 // Row invariance: the bits of a row's result never depend on the other rows, their number or the thread count.
@@ -26,11 +32,10 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual std::string description() const = 0;  // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
-  virtual Element operand() const = 0;          // The type that matmuls read.
+  virtual const DeviceProperties& properties() const = 0;
 
   // Memory. Running out of it throws an Error. These take effect at once, and only `allocate` and `upload_input` are
-  // called between an op and its `finish`.
+  // called between an op and its `wait`.
 
   virtual size_t available_bytes() const = 0;
   virtual Buffer allocate(size_t bytes) = 0;  // Not initialized.
@@ -41,10 +46,13 @@ class Backend {
   virtual std::unique_ptr<Matrix> load(const MatrixSource& source) = 0;
   virtual std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) = 0;
 
+  // Is called between passes, and does not wait for the device. Whatever is called later sees the moved KV.
+  virtual void move_kv(const MoveKv& op) = 0;
+
   virtual size_t page_layer_bytes(const AttentionShape& shape) const = 0;      // A multiple of 256.
   virtual size_t delta_net_layer_bytes(const DeltaNetShape& shape) const = 0;  // A multiple of 256.
 
-  // A copy of a pass's small inputs on the device, valid until `finish`.
+  // A copy of a pass's small inputs on the device, valid until `wait`.
   virtual const std::byte* upload_input_bytes(std::span<const std::byte> host) = 0;
   template <class T>
   DeviceSpan<const T> upload_input(std::span<const T> host) {
@@ -69,16 +77,19 @@ class Backend {
   virtual void combine(const Combine& op) = 0;
   virtual void gate(const Gate& op) = 0;
   virtual void matmul(const Matmul& op) = 0;
+  virtual void route(const Route& op) = 0;
   virtual void experts(const Experts& op) = 0;
   virtual const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
                                               std::span<const KvRow> rows) = 0;
   virtual void attention(const Attention& op) = 0;
-  virtual void move_kv(const MoveKv& op) = 0;
   virtual void delta_net(const DeltaNet& op) = 0;
   virtual void score(const Scoring& op) = 0;
 
-  // Waits for the ops so far and returns their scores, which stay valid until the next op.
-  virtual std::span<const Score> finish() = 0;
+  // Starts the ops so far. The host is then free for other work, but calls nothing here before `wait`.
+  virtual void submit() = 0;
+
+  // Waits for the submitted ops and returns their scores, which stay valid until the next op.
+  virtual std::span<const Score> wait() = 0;
 
   // Forgets the ops that have not run, after an exception left a pass half queued.
   virtual void abandon() noexcept = 0;

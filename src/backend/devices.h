@@ -4,10 +4,11 @@
 #include <string_view>
 
 #include "backend/backend.h"
+#include "backend/options.h"
 
 namespace stretto {
 
-// `device` is "cpu", "cuda", or "auto" for CUDA where it works. `threads` is for the CPU; 0 is one per core.
-std::unique_ptr<Backend> open_backend(std::string_view device, int threads);
+// `device` is "cpu", "cuda", or "auto" for CUDA where it works.
+std::unique_ptr<Backend> open_backend(std::string_view device, const BackendOptions& options);
 
 }  // namespace stretto

@@ -1,5 +1,5 @@
 // The arguments of the row-wise ops and the matmuls. Unless a field says otherwise it is F32; "operand" means
-// Backend::operand(), and "any" either of the two.
+// DeviceProperties::operand, and "any" either of the two.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,8 @@
 #include "base/weight_view.h"
 
 namespace stretto {
+
+struct ExpertChoice;
 
 enum class Activation : uint8_t { kIdentity, kSilu, kGeluTanh, kSigmoid };
 
@@ -88,15 +90,12 @@ struct Gate {
   Rows out;  // Any.
 };
 
-// Each row goes to the `top_k` experts with the largest logits (the lower index on ties):
-// out = the sum, by falling logit, of weight * expert_scale * down(gate_up(x)); or out += that.
+// out = the sum, in the order of a row's choices, of weight * down(gate_up(x)); or out += that.
 struct Experts {
-  Rows x;              // Operand.
-  Rows router_logits;  // [rows, experts].
-  const ExpertBank* bank = nullptr;
+  Rows x;                           // Operand.
+  ExpertChoice* choices = nullptr;  // Device memory, [rows, top_k], from the last Route.
   int top_k = 0;
-  bool renormalize = true;  // The weights are the softmax over the chosen experts, or else over all.
-  Rows expert_scale;        // [1, experts]; optional.
+  const ExpertBank* bank = nullptr;
   Rows out;
   bool accumulate = false;
 };

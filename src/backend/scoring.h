@@ -87,10 +87,10 @@ struct Scoring {
   Shortlist shortlist;  // Optional.
 
   std::span<const ScoreRequest> requests;  // Host memory, one for each row of `hidden`.
-  int first_score = 0;                     // Where the results go among Backend::finish's.
+  int first_score = 0;                     // Where the results go among Backend::wait's.
 };
 
-// A token that is not known on the host yet: the pick of score `index`, queued earlier before the same `finish`.
+// A token that is not known on the host yet: the pick of score `index`, queued earlier before the same `submit`.
 constexpr Token picked_token(int index) { return -2 - index; }
 constexpr bool is_picked_token(Token token) { return token < kNoToken; }
 constexpr int picked_index(Token token) { return -2 - token; }

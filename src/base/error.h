@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "base/format.h"
 #include "stretto/error.h"
@@ -14,6 +15,24 @@ namespace stretto {
 template <class... Args>
 [[noreturn]] void reject(fmt::format_string<Args...> pattern, Args&&... arguments) {
   throw_error(ErrorKind::kInvalidArgument, format_packed(pattern, fmt::make_format_args(arguments...)));
+}
+
+// The same, where one field of a request is at fault.
+template <class... Args>
+[[noreturn]] void reject_field(std::string_view field, fmt::format_string<Args...> pattern, Args&&... arguments) {
+  throw Error(ErrorKind::kInvalidArgument, format_packed(pattern, fmt::make_format_args(arguments...)),
+              std::string(field));
+}
+
+// Calls `read`, and gives this field to any refusal from it that has none.
+template <class Function>
+auto reading_field(std::string_view field, Function read) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kInvalidArgument || !error.field().empty()) throw;
+    throw Error(error.kind(), error.what(), std::string(field), error.code());
+  }
 }
 
 // A reasonable call could not be carried out.

@@ -68,7 +68,7 @@ std::vector<std::string> default_sections(const BenchOptions& options, const Loa
 // Runs the sections that work below the public API, and returns all that are wanted.
 std::vector<std::string> time_model(const BenchOptions& options, Results& results) {
   const EngineOptions& engine = options.engine;
-  std::unique_ptr<Backend> backend = open_backend(engine.device, engine.threads);
+  std::unique_ptr<Backend> backend = open_backend(engine.device, {engine.threads});
   const size_t free_bytes = backend->available_bytes();
   LoadedModel model;
   if (options.shape.empty()) {
@@ -80,7 +80,7 @@ std::vector<std::string> time_model(const BenchOptions& options, Results& result
     results.model = options.shape;
     model = load_shape(std::move(backend), options, wants(options.sections, "speculation"));
   }
-  results.device = model.backend->description();
+  results.device = model.backend->properties().description;
   results.layers = model.target->traits().layers;
   results.parameters = model.totals.parameters;
   results.memory.weights = model.totals.bytes;

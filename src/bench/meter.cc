@@ -1,8 +1,5 @@
 #include "bench/meter.h"
 
-#include <algorithm>
-#include <numeric>
-
 namespace stretto::bench {
 
 void Meter::matmul(const Matmul& op) {
@@ -15,25 +12,30 @@ void Meter::score(const Scoring& op) {
   device_->score(op);
 }
 
-void Meter::experts(const Experts& op) {
-  if (const Rows& logits = op.router_logits; metering_ && logits.count > 0) {
-    Buffer memory = device_->allocate(sizeof(float) * logits.count * logits.width);
-    device_->combine({.a = logits, .out = {memory.get(), logits.count, logits.width, logits.width}});
-    routings_.push_back({std::move(memory), logits.count, logits.width, op.top_k, op.bank->bytes()});
+// While metering, the choices go to memory that outlives the pass.
+void Meter::route(const Route& op) {
+  Route kept = op;
+  if (const int count = op.logits.count * op.top_k; metering_ && count > 0) {
+    routings_.push_back({device_->allocate(sizeof(ExpertChoice) * count), count, op.logits.width});
+    kept.choices = reinterpret_cast<ExpertChoice*>(routings_.back().choices.get());
   }
-  device_->experts(op);
+  device_->route(kept);
+}
+
+void Meter::experts(const Experts& op) {
+  Experts kept = op;
+  if (metering_ && op.x.count > 0) {
+    routings_.back().bank_bytes = op.bank->bytes();
+    kept.choices = reinterpret_cast<ExpertChoice*>(routings_.back().choices.get());
+  }
+  device_->experts(kept);
 }
 
 int Meter::count_touched(const Routing& routing) {
-  std::vector<float> logits(static_cast<size_t>(routing.rows) * routing.experts);
-  device_->download(routing.logits.get(), std::as_writable_bytes(std::span(logits)));
+  std::vector<ExpertChoice> choices(routing.count);
+  device_->download(routing.choices.get(), std::as_writable_bytes(std::span(choices)));
   std::set<int> touched;
-  std::vector<int> order(routing.experts);
-  for (size_t first = 0; first < logits.size(); first += routing.experts) {
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, [&](int a, int b) { return logits[first + a] > logits[first + b]; });
-    touched.insert(order.begin(), order.begin() + routing.top_k);
-  }
+  for (const ExpertChoice& choice : choices) touched.insert(choice.expert);
   return static_cast<int>(touched.size());
 }
 

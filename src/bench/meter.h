@@ -18,16 +18,16 @@ class Meter final : public Backend {
  public:
   explicit Meter(std::unique_ptr<Backend> device) : device_(std::move(device)) {}
 
-  // Around a pass that is not timed, since metering copies the routers' logits.
+  // Around a pass that is not timed, since metering allocates memory for the routers' choices.
   void start() { metering_ = true; }
   Traffic stop();
 
   void matmul(const Matmul& op) override;
+  void route(const Route& op) override;
   void experts(const Experts& op) override;
   void score(const Scoring& op) override;
 
-  std::string description() const override { return device_->description(); }
-  Element operand() const override { return device_->operand(); }
+  const DeviceProperties& properties() const override { return device_->properties(); }
   size_t available_bytes() const override { return device_->available_bytes(); }
   Buffer allocate(size_t bytes) override { return device_->allocate(bytes); }
   void upload(std::span<const std::byte> host, std::byte* device) override { device_->upload(host, device); }
@@ -61,16 +61,16 @@ class Meter final : public Backend {
   void attention(const Attention& op) override { device_->attention(op); }
   void move_kv(const MoveKv& op) override { device_->move_kv(op); }
   void delta_net(const DeltaNet& op) override { device_->delta_net(op); }
-  std::span<const Score> finish() override { return device_->finish(); }
+  void submit() override { device_->submit(); }
+  std::span<const Score> wait() override { return device_->wait(); }
   void abandon() noexcept override { device_->abandon(); }
   double measure_read_bandwidth() override { return device_->measure_read_bandwidth(); }
 
  private:
   struct Routing {
-    Buffer logits;  // [rows, experts].
-    int rows = 0;
+    Buffer choices;
+    int count = 0;  // Of choices.
     int experts = 0;
-    int top_k = 0;
     size_t bank_bytes = 0;
   };
 

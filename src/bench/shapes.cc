@@ -123,7 +123,7 @@ LoadedModel load_shape(std::unique_ptr<Backend> backend, const BenchOptions& opt
   LoadedModel sizes = measure_model(std::move(backend), target.config, format);
   if (const size_t available = sizes.backend->available_bytes(); sizes.totals.bytes > available) {
     fail("too little memory: the weights need {}, and {} has {} free; quantize them or take fewer layers",
-         format_bytes(sizes.totals.bytes), sizes.backend->description(), format_bytes(available));
+         format_bytes(sizes.totals.bytes), sizes.backend->properties().description, format_bytes(available));
   }
   sizes.target = nullptr;
   return load_model(std::move(sizes.backend), target, drafter ? &*drafter : nullptr,

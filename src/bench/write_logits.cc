@@ -36,14 +36,16 @@ std::vector<float> compute_logits(LoadedModel& model, std::span<const Token> tok
   }
   plan.reserve_slots();
   const Plan* const only = &plan;
-  runner.run({&only, 1});
+  runner.submit({&only, 1});
+  runner.wait();
 
   std::vector<float> logits(static_cast<size_t>(rows) * vocab_size);
   const Buffer memory = backend.allocate(std::span(logits).size_bytes());
   const Rows operand = runner.scratch().operand(rows, width);
   backend.combine({.a = hidden, .out = operand});
   backend.matmul({.x = operand, .weights = &target.head(), .out = {memory.get(), rows, vocab_size, vocab_size}});
-  backend.finish();
+  backend.submit();
+  backend.wait();
   backend.download(memory.get(), std::as_writable_bytes(std::span(logits)));
   return logits;
 }

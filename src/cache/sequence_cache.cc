@@ -56,7 +56,6 @@ void SequenceCache::gather_path(std::span<const int> path) {
     const PageGroup& layout = layout_->groups[group];
     pool_->backend().move_kv({layout.shape, layout.layers, groups_[group].table, moves});
   }
-  pool_->backend().finish();
 }
 
 void SequenceCache::trim() {

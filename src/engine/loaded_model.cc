@@ -9,14 +9,6 @@
 namespace stretto {
 namespace {
 
-// A GPU needs thousands of rows to reach its arithmetic peak. A CPU reaches its own much sooner, and shorter chunks
-// hold up the other requests less.
-constexpr int kGpuPrefillRows = 2048;
-constexpr int kCpuPrefillRows = 512;
-
-// Of the memory left after loading. The rest is for activations and logits, and on a CPU for other programs.
-constexpr double kGpuCacheShare = 0.85;
-constexpr double kCpuCacheShare = 0.6;
 constexpr size_t kActivationBytes = size_t{1} << 30;
 
 // The share of the cache's memory that one sequence's full-attention pages may take. The rest is for sliding windows,
@@ -24,18 +16,17 @@ constexpr size_t kActivationBytes = size_t{1} << 30;
 constexpr double kLongestSequenceShare = 0.8;
 
 MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits) {
-  const bool on_gpu = model.backend->operand() == Element::kBf16;
+  const DeviceProperties& device = model.backend->properties();
   const size_t available = model.backend->available_bytes();
   const size_t spare = available - std::min(available / 2, kActivationBytes);
   if (limits.cache_bytes > available) {
     fail("too little memory: a KV cache of {} was asked for, and {} is left", format_bytes(limits.cache_bytes),
          format_bytes(available));
   }
-  MemoryPlan plan{.prefill_rows = on_gpu ? kGpuPrefillRows : kCpuPrefillRows,
-                  .max_context = model.target->traits().max_context,
-                  .cache_bytes = limits.cache_bytes > 0
-                                     ? limits.cache_bytes
-                                     : static_cast<size_t>(spare * (on_gpu ? kGpuCacheShare : kCpuCacheShare))};
+  MemoryPlan plan{
+      .prefill_rows = device.prefill_rows,
+      .max_context = model.target->traits().max_context,
+      .cache_bytes = limits.cache_bytes > 0 ? limits.cache_bytes : static_cast<size_t>(spare * device.cache_share)};
   if (limits.max_context > plan.max_context) {
     reject("max_context is {}, but the model's context is {} tokens", limits.max_context, plan.max_context);
   }

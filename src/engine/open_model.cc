@@ -70,13 +70,13 @@ LoadedModel open_model(const ModelFiles& files, const EngineOptions& options) {
   }
 
   // Refuse before loading: a system that runs out of memory may swap or kill rather than say so.
-  std::unique_ptr<Backend> backend = open_backend(options.device, options.threads);
+  std::unique_ptr<Backend> backend = open_backend(options.device, {options.threads});
   if (const size_t available = backend->available_bytes(); files.weight_bytes + drafter_bytes > available) {
     LoadedModel sizes = measure(files, options, std::move(backend));
     backend = std::move(sizes.backend);
     if (const uint64_t needed = sizes.totals.bytes + drafter_bytes; needed > available) {
       fail("too little memory: the weights need {}, and {} has {} free; quantizing them takes less",
-           format_bytes(needed), backend->description(), format_bytes(available));
+           format_bytes(needed), backend->properties().description, format_bytes(available));
     }
   }
   return load_model(std::move(backend), target, drafter ? &*drafter : nullptr,
@@ -88,7 +88,7 @@ ModelInfo describe_model(const ModelFiles& files, const LoadedModel& model) {
   ModelInfo info{.name = files.name,
                  .family = files.config.get<std::string>("model_type"),
                  .methods = {"plain", "ngram"},
-                 .device = model.backend->description(),
+                 .device = model.backend->properties().description,
                  .layers = traits.layers,
                  .hidden_size = traits.hidden_size,
                  .vocab_size = traits.vocab_size,
@@ -105,7 +105,7 @@ ModelInfo describe_model(const ModelFiles& files, const LoadedModel& model) {
 
 ModelInfo inspect(const EngineOptions& options) {
   const ModelFiles files = fetch_model(options, /*with_weights=*/false);
-  ModelInfo info = describe_model(files, measure(files, options, open_backend(options.device, options.threads)));
+  ModelInfo info = describe_model(files, measure(files, options, open_backend(options.device, {options.threads})));
   if (text_config(files.config).get<int>("mtp_num_hidden_layers", 0) > 0)
     info.methods.push_back(kind_name(DraftKind::kMtp));
   return info;

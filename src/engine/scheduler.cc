@@ -163,7 +163,8 @@ void Scheduler::run(Phase phase) {
 
   if (!plans_.empty()) {
     try {
-      runner_.run(plans_);
+      runner_.submit(plans_);
+      runner_.wait();
     } catch (...) {
       for (Running* entry : planned_) end(*entry, std::current_exception());
       planned_.clear();
@@ -251,7 +252,8 @@ void Scheduler::catch_drafter_up(Running& entry) {
     entry.decoder->plan_drafter(entry.plan);
     entry.plan.reserve_slots();
     const Plan* plan = &entry.plan;
-    runner_.run({&plan, 1});
+    runner_.submit({&plan, 1});
+    runner_.wait();
     entry.decoder->take(runner_.scores(0));
   } catch (const Error&) {
     // The reply is complete, and only a shorter prefix gets stored.

@@ -7,7 +7,7 @@
 
 namespace stretto {
 
-void Runner::run(std::span<const Plan* const> plans) {
+void Runner::submit(std::span<const Plan* const> plans) {
   parts_.clear();
   models_.clear();
   first_score_.assign(1, 0);
@@ -33,13 +33,17 @@ void Runner::run(std::span<const Plan* const> plans) {
       queue_pass(plans, {begin, end});
       begin = end;
     }
-    const std::span<const Score> results = pass_.backend.finish();
-    scores_.clear();
-    for (const int index : device_index_) scores_.push_back(results[index]);
+    pass_.backend.submit();
   } catch (...) {
     pass_.backend.abandon();
     throw;
   }
+}
+
+void Runner::wait() {
+  const std::span<const Score> results = pass_.backend.wait();
+  scores_.clear();
+  for (const int index : device_index_) scores_.push_back(results[index]);
 }
 
 void Runner::queue_pass(std::span<const Plan* const> plans, std::span<const Part> parts) {

@@ -13,10 +13,11 @@ class Runner {
  public:
   explicit Runner(Backend& backend) : pass_(backend) {}
 
-  // The plans' slots must be reserved.
-  void run(std::span<const Plan* const> plans);
+  // Starts the plans, whose slots must be reserved. Nothing else may use the back end until `wait` returns.
+  void submit(std::span<const Plan* const> plans);
+  void wait();
 
-  // What plan `index` of the last run asked for, in its own order.
+  // What plan `index` asked for, in its own order.
   std::span<const Score> scores(size_t index) const;
 
   Scratch& scratch() { return pass_.scratch; }

@@ -18,7 +18,13 @@ class Scratch {
   explicit Scratch(Backend& backend) : backend_(backend) {}
 
   Rows f32(int count, int width) { return take(count, width, Element::kF32); }
-  Rows operand(int count, int width) { return take(count, width, backend_.operand()); }
+  Rows operand(int count, int width) { return take(count, width, backend_.properties().operand); }
+
+  template <class T>
+  T* array(int count) {
+    static_assert(sizeof(T) % sizeof(float) == 0);
+    return reinterpret_cast<T*>(f32(1, count * static_cast<int>(sizeof(T) / sizeof(float))).data);
+  }
 
   // Gives back, at its end, the rows taken during its life.
   class Scope {

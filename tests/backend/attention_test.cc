@@ -386,7 +386,7 @@ TEST_P(AttentionTest, MovedKvServesFromItsNewSlots) {
     sequence.rows[99] = {-1, 0, 35, path};
     const Floats gathered = run({{&sequence, 99, 1}}, Use::kAttend);
     backend().move_kv({layer.shape, 2, sequence.pages, moves});
-    backend().finish();
+    run_queued();
     sequence.rows[99].path = 0;
     EXPECT_TRUE(same_bits(run({{&sequence, 99, 1}}, Use::kAttend), gathered)) << "head size " << layer.shape.head_size;
   }

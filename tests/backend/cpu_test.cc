@@ -80,11 +80,11 @@ TEST(CpuMemory, RunningOutIsAnError) {
 }
 
 TEST(CpuBackend, RefusesWhatItCannotRun) {
-  EXPECT_THROW(make_cpu_backend(-1), Error);
-  EXPECT_THROW(make_cpu_backend(1'000'000), Error);
-  EXPECT_THROW(make_cpu_backend(1, "MMX"), Error);
+  EXPECT_THROW(make_cpu_backend({-1}), Error);
+  EXPECT_THROW(make_cpu_backend({1'000'000}), Error);
+  EXPECT_THROW(make_cpu_backend({1}, "MMX"), Error);
   const WeightView odd_groups{.format = WeightFormat::kAffine4, .rows = 1, .cols = 96, .group_size = 48};
-  EXPECT_THROW(make_cpu_backend(1)->load(MatrixSource{{odd_groups}}), Error);
+  EXPECT_THROW(make_cpu_backend({1})->load(MatrixSource{{odd_groups}}), Error);
 }
 
 }  // namespace

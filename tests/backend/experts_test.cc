@@ -15,8 +15,13 @@ class ExpertsTest : public BackendTest {
     TestWeights down;
   };
 
-  // Loads a bank, and returns an op on random rows.
-  Experts make_op(int rows, int experts, int top_k, int hidden, int inner, const WeightOptions& options = {}) {
+  // The two ops of a layer, which share their choices.
+  struct Mixture : Experts {
+    Route route;
+  };
+
+  // Loads a bank, and returns ops on random rows.
+  Mixture make_op(int rows, int experts, int top_k, int hidden, int inner, const WeightOptions& options = {}) {
     experts_.clear();
     std::vector<ExpertSource> sources;
     for (int i = 0; i < experts; ++i) {
@@ -26,11 +31,11 @@ class ExpertsTest : public BackendTest {
       sources.push_back({{{expert.up.view}, {expert.gate.view}, Activation::kGeluTanh}, {{expert.down.view}}});
     }
     bank_ = backend().load(sources);
-    return {.x = random_rows(rows, hidden, operand()),
-            .router_logits = random_rows(rows, experts),
-            .bank = bank_.get(),
-            .top_k = top_k,
-            .out = random_rows(rows, hidden)};
+    const Rows x = random_rows(rows, hidden, operand());
+    const Rows logits = random_rows(rows, experts);
+    auto* choices = reinterpret_cast<ExpertChoice*>(make_rows(rows, top_k * sizeof(ExpertChoice) / sizeof(float)).data);
+    return {{.x = x, .choices = choices, .top_k = top_k, .bank = bank_.get(), .out = random_rows(rows, hidden)},
+            {.logits = logits, .top_k = top_k, .choices = choices}};
   }
 
   static Doubles apply(const Expert& expert, const Floats& x) {
@@ -42,10 +47,10 @@ class ExpertsTest : public BackendTest {
     return product(inner, expert.down.values);
   }
 
-  Doubles twin(const Experts& op) {
+  Doubles twin(const Mixture& op) {
     const Floats x = read(op.x);
-    const Floats logits = read(op.router_logits);
-    const Floats scales = op.expert_scale ? read(op.expert_scale) : Floats();
+    const Floats logits = read(op.route.logits);
+    const Floats scales = op.route.expert_scale ? read(op.route.expert_scale) : Floats();
     Doubles out(op.out.count, op.out.width);
     if (op.accumulate) std::ranges::copy(read(op.out).values, out.values.begin());
     for (int row = 0; row < x.rows; ++row) {
@@ -53,10 +58,10 @@ class ExpertsTest : public BackendTest {
       std::iota(order.begin(), order.end(), 0);
       std::ranges::stable_sort(order, [&](int a, int b) { return logits(row, a) > logits(row, b); });
       double total = 0;
-      for (int rank = 0; rank < (op.renormalize ? op.top_k : logits.cols); ++rank)
+      for (int rank = 0; rank < (op.route.renormalize ? op.top_k : logits.cols); ++rank)
         total += std::exp(logits(row, order[rank]));
       for (const int chosen : std::span(order).first(op.top_k)) {
-        const double weight = std::exp(logits(row, chosen)) / total * (op.expert_scale ? scales(0, chosen) : 1);
+        const double weight = std::exp(logits(row, chosen)) / total * (op.route.expert_scale ? scales(0, chosen) : 1);
         const Doubles result = apply(experts_[chosen], x.slice(row, 1));
         for (int col = 0; col < out.cols; ++col) out(row, col) += weight * result(0, col);
       }
@@ -64,8 +69,9 @@ class ExpertsTest : public BackendTest {
     return out;
   }
 
-  void expect_twin(const Experts& op, WeightFormat format = WeightFormat::kBf16) {
+  void expect_twin(const Mixture& op, WeightFormat format = WeightFormat::kBf16) {
     const Doubles expected = twin(op);
+    backend().route(op.route);
     backend().experts(op);
     // Three matmuls in a row; and the GPU rounds the gated values to BF16, which is like rounding weights.
     EXPECT_TRUE(all_close(read(op.out), expected, 2 * matmul_tolerance(on_gpu() ? WeightFormat::kF32 : format)));
@@ -85,18 +91,18 @@ TEST_P(ExpertsTest, MixesTheChosenExperts) {
 }
 
 TEST_P(ExpertsTest, ScalesAndAccumulatesWithoutRenormalizing) {
-  Experts op = make_op(9, 7, 3, 72, 40);
-  op.renormalize = false;
-  op.expert_scale = random_rows(1, 7);
+  Mixture op = make_op(9, 7, 3, 72, 40);
+  op.route.renormalize = false;
+  op.route.expert_scale = random_rows(1, 7);
   op.accumulate = true;
   expect_twin(op);
 }
 
 TEST_P(ExpertsTest, BreaksTiesByTheLowerIndex) {
-  Experts op = make_op(16, 40, 3, 32, 16);
+  Mixture op = make_op(16, 40, 3, 32, 16);
   Floats logits(16, 40);
   for (float& logit : logits.values) logit = static_cast<float>(uniform_int(8));
-  op.router_logits = upload(logits);
+  op.route.logits = upload(logits);
   expect_twin(op);
 }
 
@@ -111,12 +117,13 @@ TEST_P(ExpertsTest, ReadsEveryFormat) {
 TEST_P(ExpertsTest, RowsDoNotDependOnTheirNumberOrOnThreads) {
   for (const WeightFormat format :
        {WeightFormat::kBf16, WeightFormat::kAffine4, WeightFormat::kFp8, WeightFormat::kNvfp4}) {
-    const Experts whole = make_op(300, 6, 3, 128, 64, {format});
+    const Mixture whole = make_op(300, 6, 3, 128, 64, {format});
     const auto result = [&](Backend& device, int first, int count) {
-      Experts op = whole;
+      Mixture op = whole;
       op.x = op.x.slice(first, count);
-      op.router_logits = op.router_logits.slice(first, count);
+      op.route.logits = op.route.logits.slice(first, count);
       op.out = make_rows(count, op.out.width);
+      device.route(op.route);
       device.experts(op);
       return read(op.out);
     };

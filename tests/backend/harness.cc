@@ -143,14 +143,14 @@ void BackendTest::SetUp() {
 }
 
 std::unique_ptr<Backend> BackendTest::open(int threads) {
-  if (!on_gpu()) return make_cpu_backend(threads, GetParam().simd_target);
+  if (!on_gpu()) return make_cpu_backend({threads}, GetParam().simd_target);
   struct KernelSwitch {
     explicit KernelSwitch(bool sm80) {
       sm80 ? setenv("STRETTO_CUDA_KERNELS", "sm80", 1) : unsetenv("STRETTO_CUDA_KERNELS");
     }
     ~KernelSwitch() { unsetenv("STRETTO_CUDA_KERNELS"); }
   } const kernel_switch(GetParam().force_sm80);
-  return open_backend("cuda", threads);
+  return open_backend("cuda", {threads});
 }
 
 bool BackendTest::brief() { return std::getenv("STRETTO_CUDA_RACECHECK") != nullptr; }
@@ -249,7 +249,7 @@ Rows BackendTest::random_rows(int count, int width, Element element, float scale
 }
 
 Floats BackendTest::read(Rows rows) {
-  backend_->finish();
+  run_queued();
   Floats values(rows.count, rows.width);
   if (values.values.empty()) return values;
   const size_t size = element_bytes(rows.element);

@@ -87,7 +87,11 @@ class BackendTest : public testing::TestWithParam<TestDevice> {
   void SetUp() override;
 
   Backend& backend() { return *backend_; }
-  Element operand() const { return backend_->operand(); }
+  std::span<const Score> run_queued() {
+    backend_->submit();
+    return backend_->wait();
+  }
+  Element operand() const { return backend_->properties().operand; }
   static bool on_gpu() { return GetParam().simd_target.empty(); }
 
   // Whether the longest GPU tests cut their sizes and loops, as they must under racecheck, which tracks every byte.

@@ -107,7 +107,7 @@ TEST_P(RowwiseTest, NormsInARowGiveTheBitsOfSeparateOnes) {
             Norm{.x = y, .weight = weight, .out = y, .residual = head}, Norm{.x = y, .out = y, .residual = y},
             Norm{.x = y, .weight = weight, .out = out}}) {
         backend().norm(op);
-        if (separately) backend().finish();
+        if (separately) run_queued();
       }
       return read(out);
     };

@@ -172,7 +172,7 @@ class ScoringTest : public BackendTest {
   }
 
   std::vector<Score> finish() {
-    const std::span<const Score> scores = backend().finish();
+    const std::span<const Score> scores = run_queued();
     return {scores.begin(), scores.end()};
   }
 

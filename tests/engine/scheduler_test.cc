@@ -81,7 +81,7 @@ class SchedulerTest : public testing::TestWithParam<std::tuple<std::string, Pair
   void SetUp() override {
     std::unique_ptr<Backend> backend;
     try {
-      backend = open_backend(std::get<0>(GetParam()), 1);
+      backend = open_backend(std::get<0>(GetParam()), {.threads = 1});
     } catch (const Error& error) {
       if (std::getenv("STRETTO_REQUIRE_CUDA") != nullptr) throw;
       GTEST_SKIP() << error.what();

@@ -79,7 +79,8 @@ class ActivationsTest : public BackendTest {
   std::span<const Score> run() {
     plan_.reserve_slots();
     const Plan* plan = &plan_;
-    runner_->run({&plan, 1});
+    runner_->submit({&plan, 1});
+    runner_->wait();
     plan_.clear();
     return runner_->scores(0);
   }

@@ -8,6 +8,7 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/delta_net.h"
 #include "backend/cpu/experts.h"
+#include "backend/cpu/route.h"
 #include "backend/cpu/rowwise.h"
 #include "backend/cpu/scoring.h"
 #include "backend/cpu/system.h"
@@ -43,21 +44,25 @@ double measure_read_bandwidth(Machine& machine) {
   return best;
 }
 
+DeviceProperties describe(const Machine& machine) {
+  const int threads = machine.pool.size();
+  std::string_view name = machine.kernels.name;
+  if (name == "AVX3") name = "AVX-512";
+  if (name == "AVX3_DL") name = "AVX-512 VNNI";
+  // The memory that the cache leaves is for activations and for other programs.
+  return {.description = strformat("CPU ({}, {} thread{})", name, threads, threads == 1 ? "" : "s"),
+          .operand = Element::kF32,
+          .prefill_rows = 512,
+          .cache_share = 0.6};
+}
+
 // Every op has run by the time that its call returns.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(int threads, std::string_view simd_target) : machine_(threads, simd_target) {}
+  CpuBackend(int threads, std::string_view simd_target)
+      : machine_(threads, simd_target), properties_(describe(machine_)) {}
 
-  std::string description() const override {
-    const int threads = machine_.pool.size();
-    const std::string_view name = machine_.kernels.name;
-    return strformat("CPU ({}, {} thread{})",
-                     name == "AVX3"      ? "AVX-512"
-                     : name == "AVX3_DL" ? "AVX-512 VNNI"
-                                         : name,
-                     threads, threads == 1 ? "" : "s");
-  }
-  Element operand() const override { return Element::kF32; }
+  const DeviceProperties& properties() const override { return properties_; }
 
   size_t available_bytes() const override { return available_memory(); }
   Buffer allocate(size_t bytes) override { return allocate_lazily(bytes); }
@@ -102,6 +107,7 @@ class CpuBackend final : public Backend {
     const MatmulTask matmul{op};
     matmuls_.run({&matmul, 1});
   }
+  void route(const Route& op) override { cpu::route(machine_, op); }
   void experts(const Experts& op) override { mixer_.run(op); }
 
   const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
@@ -123,7 +129,9 @@ class CpuBackend final : public Backend {
     scorer_.run(op, std::span(scores_).subspan(op.first_score, op.hidden.count));
   }
 
-  std::span<const Score> finish() override {
+  void submit() override {}
+
+  std::span<const Score> wait() override {
     finished_scores_.swap(scores_);
     abandon();
     return finished_scores_;
@@ -140,13 +148,14 @@ class CpuBackend final : public Backend {
 
  private:
   Machine machine_;
+  DeviceProperties properties_;
   Arena weights_;
   Scratch shared_scratch_;
   MatmulRunner matmuls_{machine_};
   ExpertMixer mixer_{machine_, matmuls_};
   Scorer scorer_{machine_};
 
-  // Until `finish`.
+  // Until `wait`.
   Arena staging_;
   std::vector<std::shared_ptr<std::byte>> staged_;
   std::deque<AttentionWork> plans_;
@@ -159,7 +168,8 @@ class CpuBackend final : public Backend {
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Backend> make_cpu_backend(int threads, std::string_view simd_target) {
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options, std::string_view simd_target) {
+  const int threads = options.threads;
   if (threads < 0 || threads > cpu::kMaxThreads) {
     reject("the thread count must be from 0 to {}, not {}", cpu::kMaxThreads, threads);
   }

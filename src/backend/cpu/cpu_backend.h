@@ -6,13 +6,14 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/options.h"
 
 namespace stretto {
 
 // The instruction sets that this build has and this processor runs, best first.
 std::vector<std::string> cpu_simd_targets();
 
-// 0 threads is one for each core that the process may use. An empty `simd_target` is the best one.
-std::unique_ptr<Backend> make_cpu_backend(int threads, std::string_view simd_target = {});
+// An empty `simd_target` is the best one.
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options, std::string_view simd_target = {});
 
 }  // namespace stretto

@@ -1,7 +1,6 @@
 #include "backend/cpu/experts.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "base/error.h"
@@ -30,55 +29,31 @@ size_t PackedExperts::bytes() const {
 void ExpertMixer::run(const Experts& op) {
   for (int first = 0; first < op.x.count; first += kMaxRoundRows) {
     Experts round = op;
-    for (Rows* rows : {&round.x, &round.router_logits, &round.out}) {
+    for (Rows* rows : {&round.x, &round.out}) {
       *rows = rows->slice(first, std::min(kMaxRoundRows, op.x.count - first));
     }
+    round.choices += first * op.top_k;
     run_round(round);
   }
 }
 
-void ExpertMixer::route(const Experts& op, int row, int thread) {
-  const Kernels& kernels = machine_.kernels;
-  const int experts = op.router_logits.width;
-  const float* logits = row_of(op.router_logits, row);
-  auto* left = machine_.thread_scratch[thread].reserve<float>(experts);
-  std::copy_n(logits, experts, left);
-
-  const std::span<Choice> choices(&choices_[row * op.top_k], op.top_k);
-  for (Choice& choice : choices) {
-    // A row of NaN finds nothing, and goes to expert 0.
-    choice.expert = kernels.find_at_least(left, 0, experts, kernels.largest(left, experts)) % experts;
-    left[choice.expert] = -INFINITY;
-  }
-  const float largest = logits[choices.front().expert];
-  float total = 0;
-  for (Choice& choice : choices) total += choice.weight = std::exp(logits[choice.expert] - largest);
-  if (!op.renormalize) total = kernels.exponentiate(logits, experts, largest, 1, nullptr).sum;
-  for (Choice& choice : choices) {
-    choice.weight *= (op.expert_scale ? row_of(op.expert_scale, 0)[choice.expert] : 1) / total;
-  }
-}
-
-void ExpertMixer::sort_by_expert(const Experts& op) {
-  first_places_.assign(op.router_logits.width + 1, 0);
-  for (const Choice& choice : choices_) ++first_places_[choice.expert];
+void ExpertMixer::sort_by_expert(const Experts& op, int experts) {
+  const std::span<ExpertChoice> choices(op.choices, op.x.count * op.top_k);
+  first_places_.assign(experts + 1, 0);
+  for (const ExpertChoice& choice : choices) ++first_places_[choice.expert];
   std::partial_sum(first_places_.begin(), first_places_.end(), first_places_.begin());
-  sorted_rows_.resize(choices_.size());
-  for (int i = static_cast<int>(choices_.size()) - 1; i >= 0; --i) {
-    choices_[i].place = --first_places_[choices_[i].expert];
-    sorted_rows_[choices_[i].place] = i / op.top_k;
+  sorted_rows_.resize(choices.size());
+  for (int i = static_cast<int>(choices.size()) - 1; i >= 0; --i) {
+    choices[i].place = --first_places_[choices[i].expert];
+    sorted_rows_[choices[i].place] = i / op.top_k;
   }
 }
 
 void ExpertMixer::run_round(const Experts& op) {
   const std::span<const PackedExperts::Expert> experts = static_cast<const PackedExperts&>(*op.bank).experts();
-  STRETTO_CHECK(op.router_logits.width == std::ssize(experts) && op.top_k > 0 && op.top_k <= std::ssize(experts));
   const int rows = op.x.count;
   const int places = rows * op.top_k;
-  choices_.resize(places);
-  machine_.pool.run(rows, int64_t{places} * op.router_logits.width,
-                    [&](int row, int thread) { route(op, row, thread); });
-  sort_by_expert(op);
+  sort_by_expert(op, static_cast<int>(experts.size()));
 
   const int inner_width = experts.front().gate_up.outputs();
   const int stride = inner_width + op.out.width;
@@ -104,7 +79,7 @@ void ExpertMixer::run_round(const Experts& op) {
   machine_.pool.run(rows, int64_t{places} * op.out.width, [&](int row, int) {
     float* out = row_of(op.out, row);
     for (int rank = 0; rank < op.top_k; ++rank) {
-      const Choice& choice = choices_[row * op.top_k + rank];
+      const ExpertChoice& choice = op.choices[row * op.top_k + rank];
       const float* so_far = rank > 0 || op.accumulate ? out : nullptr;
       machine_.kernels.combine(row_of(results, choice.place), choice.weight, so_far, 1, op.out.width, out);
     }

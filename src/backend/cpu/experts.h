@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cpu/matmul.h"
+#include "backend/routing.h"
 
 namespace stretto::cpu {
 
@@ -31,19 +32,11 @@ class ExpertMixer {
   void run(const Experts& op);
 
  private:
-  struct Choice {
-    int expert;
-    float weight;
-    int place;  // Among the rows sorted by expert.
-  };
-
-  void route(const Experts& op, int row, int thread);
-  void sort_by_expert(const Experts& op);
+  void sort_by_expert(const Experts& op, int experts);
   void run_round(const Experts& op);
 
   Machine& machine_;
   MatmulRunner& matmuls_;
-  std::vector<Choice> choices_;    // [rows, top_k], by falling logit.
   std::vector<int> first_places_;  // [experts + 1].
   std::vector<int> sorted_rows_;
   std::vector<MatmulTask> batch_;

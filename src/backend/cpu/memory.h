@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <memory>
 
-#include "backend/backend.h"
+#include "backend/buffer.h"
+#include "backend/rows.h"
 #include "base/rounding.h"
 
 namespace stretto::cpu {

@@ -9,6 +9,7 @@
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/matmul/repack.h"
 #include "backend/cuda/ops/delta_net.h"
+#include "backend/cuda/ops/route.h"
 #include "backend/cuda/ops/row_ops.h"
 #include "backend/cuda/runtime/probe.h"
 #include "backend/cuda/runtime/queue.h"
@@ -20,10 +21,12 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(cuda::Device device, bool profile) : queue_(std::move(device), profile) {}
+  // The memory that the cache leaves is for activations and logits.
+  CudaBackend(cuda::Device device, bool profile)
+      : properties_{.description = device.name, .operand = Element::kBf16, .prefill_rows = 2048, .cache_share = 0.85},
+        queue_(std::move(device), profile) {}
 
-  std::string description() const override { return queue_.device().name; }
-  Element operand() const override { return Element::kBf16; }
+  const DeviceProperties& properties() const override { return properties_; }
 
   size_t available_bytes() const override { return cuda::free_device_bytes(); }
   Buffer allocate(size_t bytes) override { return cuda::allocate_device(bytes); }
@@ -69,6 +72,7 @@ class CudaBackend final : public Backend {
   void combine(const Combine& op) override { cuda::combine(queue_, op); }
   void gate(const Gate& op) override { cuda::gate(queue_, op); }
   void matmul(const Matmul& op) override { cuda::matmul(queue_, op); }
+  void route(const Route& op) override { cuda::route(queue_, op); }
   void experts(const Experts& op) override { cuda::experts(queue_, op); }
 
   const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
@@ -81,7 +85,8 @@ class CudaBackend final : public Backend {
   void delta_net(const DeltaNet& op) override { cuda::delta_net(queue_, op); }
   void score(const Scoring& op) override { cuda::score(queue_, op); }
 
-  std::span<const Score> finish() override { return queue_.finish(); }
+  void submit() override { queue_.submit(); }
+  std::span<const Score> wait() override { return queue_.wait(); }
   void abandon() noexcept override { queue_.abandon(); }
 
   double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(queue_.device(), queue_.stream()); }
@@ -92,6 +97,7 @@ class CudaBackend final : public Backend {
     cuda::check(cudaStreamSynchronize(queue_.stream()), action);
   }
 
+  DeviceProperties properties_;
   cuda::Queue queue_;
 };
 
@@ -114,7 +120,7 @@ bool cuda_available() {
   }
 }
 
-std::unique_ptr<Backend> make_cuda_backend() {
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
   const bool portable = switched_on("STRETTO_CUDA_KERNELS", "sm80");
   const bool profile = switched_on("STRETTO_CUDA_PROFILE", "1");
   cuda::Device device = cuda::find_device(portable);

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "backend/backend.h"
+#include "backend/options.h"
 
 namespace stretto {
 
@@ -11,6 +12,6 @@ bool cuda_available();
 
 // Reads two environment variables: STRETTO_CUDA_KERNELS=sm80 keeps to the kernels that every supported GPU runs, and
 // STRETTO_CUDA_PROFILE=1 times each kernel on its own and prints the totals when the back end is destroyed.
-std::unique_ptr<Backend> make_cuda_backend();
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);
 
 }  // namespace stretto

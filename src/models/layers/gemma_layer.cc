@@ -154,12 +154,8 @@ void GemmaLayer::run_both_branches(Pass& pass, const Rows& x, const Rows& dense_
                        .out = logits,
                        .scale = 1 / std::sqrt(static_cast<float>(x.width))});
   const Rows sparse = pass.scratch.f32(x.count, x.width);
-  pass.backend.experts({.x = expert_input,
-                        .router_logits = logits,
-                        .bank = experts_->bank.get(),
-                        .top_k = experts_->top_k,
-                        .expert_scale = experts_->expert_scale,
-                        .out = sparse});
+  mix_experts(pass, {.logits = logits, .top_k = experts_->top_k, .expert_scale = experts_->expert_scale},
+              {.x = expert_input, .bank = experts_->bank.get(), .out = sparse});
   pass.backend.norm({.x = out, .weight = experts_->dense_post_norm, .epsilon = epsilon_, .out = out});
   pass.backend.norm({.x = sparse, .weight = experts_->post_norm, .epsilon = epsilon_, .out = out, .residual = out});
 }

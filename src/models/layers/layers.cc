@@ -66,7 +66,7 @@ Rows gather_inputs(Pass& pass, RowRange range, int width) {
 }
 
 Rows to_operand(Pass& pass, const Rows& x) {
-  if (x.element == pass.backend.operand()) return x;
+  if (x.element == pass.backend.properties().operand) return x;
   const Rows out = pass.scratch.operand(x.count, x.width);
   pass.backend.combine({.a = x, .out = out});
   return out;
@@ -240,6 +240,13 @@ std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& pare
                        {.parts = {down.row_range(expert * hidden_size, hidden_size)}}});
   }
   return loader.experts(experts);
+}
+
+void mix_experts(Pass& pass, Route route, Experts experts) {
+  experts.choices = route.choices = pass.scratch.array<ExpertChoice>(route.logits.count * route.top_k);
+  experts.top_k = route.top_k;
+  pass.backend.route(route);
+  pass.backend.experts(experts);
 }
 
 }  // namespace stretto

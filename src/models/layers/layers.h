@@ -122,4 +122,7 @@ class Mlp {
 std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& parent, int count, int hidden_size,
                                          int intermediate_size, Activation activation);
 
+// Routes the rows and runs their experts. It provides the memory for the choices, and passes them on.
+void mix_experts(Pass& pass, Route route, Experts experts);
+
 }  // namespace stretto

@@ -68,13 +68,8 @@ void FeedForward::forward(Pass& pass, const Rows& x) const {
     mlp_->forward(pass, u, x, /*accumulate=*/true);
     return;
   }
-  pass.backend.experts({.x = u,
-                        .router_logits = project(pass, u, *router_),
-                        .bank = experts_.get(),
-                        .top_k = experts_per_token_,
-                        .renormalize = renormalize_,
-                        .out = x,
-                        .accumulate = true});
+  mix_experts(pass, {.logits = project(pass, u, *router_), .top_k = experts_per_token_, .renormalize = renormalize_},
+              {.x = u, .bank = experts_.get(), .out = x, .accumulate = true});
   if (mlp_) {
     const Rows shared = pass.scratch.f32(x.count, x.width);
     mlp_->forward(pass, u, shared, /*accumulate=*/false);

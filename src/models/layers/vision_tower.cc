@@ -225,7 +225,8 @@ void VisionTower::encode(Backend& backend, const Image& image, const HiddenRows&
     for (int cell = 0; cell < cells; ++cell) targets[cell] = out.row(cell);
     const Rows projected = project(pass, normed_operand(pass, pooled, {}, epsilon_), *projection_);
     backend.scatter(projected, backend.upload_input<float*>(targets), 0);
-    backend.finish();
+    backend.submit();
+    backend.wait();
   } catch (...) {
     backend.abandon();
     throw;

@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kMaxMoves = 64;
 
-// Of one size, so that the launch stays the same. The slots are those of the pages' first plane.
+// The slots are those of the pages' first plane.
 struct Moves {
   int count;
   const uint4* from[kMaxMoves];
@@ -17,14 +17,13 @@ struct Moves {
 };
 
 // A thread takes 16 bytes of one plane (a layer's K or V for one head) through all the moves.
-__global__ void __launch_bounds__(kThreads) move_kernel(const Moves* moves, int planes, int slot_pieces) {
-  release_next_kernel();
+__global__ void __launch_bounds__(kThreads)
+    move_kernel(const __grid_constant__ Moves moves, int planes, int slot_pieces) {
   const int index = blockIdx.x * kThreads + threadIdx.x;
-  const int count = index < planes * slot_pieces ? moves->count : 0;
+  const int count = index < planes * slot_pieces ? moves.count : 0;
   const int offset = index / slot_pieces * kPageSlots * slot_pieces + index % slot_pieces;
-  for (int i = 0; i < count; ++i) prefetch_to_l2(moves->from[i] + offset);
-  await_inputs();
-  for (int i = 0; i < count; ++i) moves->to[i][offset] = moves->from[i][offset];
+  for (int i = 0; i < count; ++i) prefetch_to_l2(moves.from[i] + offset);
+  for (int i = 0; i < count; ++i) moves.to[i][offset] = moves.from[i][offset];
 }
 
 }  // namespace
@@ -45,8 +44,9 @@ void move_kv(Queue& queue, const MoveKv& op) {
     moves.to[moves.count++] = address(to);
   }
   const int planes = op.layers * layer_planes;
-  queue.launch("move_kv", move_kernel, ceil_div(planes * slot_pieces, kThreads), kThreads, 0,
-               queue.upload_input<Moves>({&moves, 1}), planes, slot_pieces);
+  // It goes straight onto the stream, ahead of the next pass. In that pass's list it would make the graph a new one.
+  move_kernel<<<ceil_div(planes * slot_pieces, kThreads), kThreads, 0, queue.stream()>>>(moves, planes, slot_pieces);
+  check(cudaGetLastError(), "move KV");
 }
 
 }  // namespace stretto::cuda

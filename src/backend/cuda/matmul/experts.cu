@@ -8,6 +8,7 @@
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/matmul/repack.h"
 #include "backend/cuda/runtime/ptx.cuh"
+#include "backend/routing.h"
 #include "base/error.h"
 
 namespace stretto::cuda {
@@ -15,74 +16,25 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kMaxTopK = kWarpSize;  // A lane holds a choice.
 
 struct DeviceExperts final : ExpertBank {
   size_t bytes() const override { return gate_up.bytes + down.bytes; }
 
+  int count = 0;
   PackedWeights gate_up;
   PackedWeights down;
 };
 
-// One of a row's experts.
-struct Choice {
-  int expert;
-  int place;  // Within the expert's run after routing; among all runs after dispatch.
-  float weight;
-};
-
 struct Routing {
-  Choice* choices;  // [rows, top_k].
-  int* loads;       // The rows that each expert has.
+  ExpertChoice* choices;  // [rows, top_k]. Dispatch turns a place within an expert's run into one among all runs.
+  int experts;
+  int* loads;  // The rows that each expert has.
   RowGroup* groups;
   int* group_count;
   int group_rows;
 };
 
 __device__ int warp_index() { return blockIdx.x * kWarps + threadIdx.x / kWarpSize; }
-
-// Larger for a larger logit, and among equal ones for the lower expert. No two are equal, even with NaN about.
-__device__ uint64_t rank_key(float logit, int expert) {
-  const uint32_t bits = __float_as_uint(logit + 0.0F);  // The sum turns -0 into 0.
-  return static_cast<uint64_t>(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~static_cast<uint32_t>(expert);
-}
-
-// A warp for each row.
-__global__ void route_kernel(Experts op, Routing routing) {
-  begin_kernel();
-  const int row = warp_index();
-  if (row >= op.x.count) return;
-  const int lane = threadIdx.x % kWarpSize;
-  const float* logits = row_of<float>(op.router_logits, row);
-  const int experts = op.router_logits.width;
-
-  int chosen = 0;
-  uint64_t previous = ~0ULL;
-  for (int k = 0; k < op.top_k; ++k) {
-    uint64_t best = 0;
-#pragma unroll 4
-    for (int expert = lane; expert < experts; expert += kWarpSize) {
-      const uint64_t key = rank_key(logits[expert], expert);
-      if (key < previous && key > best) best = key;
-    }
-    const uint32_t high = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(best >> 32));
-    const uint32_t low = __reduce_max_sync(kAllLanes, best >> 32 == high ? static_cast<uint32_t>(best) : 0U);
-    previous = static_cast<uint64_t>(high) << 32 | low;
-    if (lane == k) chosen = static_cast<int>(~low);
-  }
-
-  const bool holds_choice = lane < op.top_k;
-  const int place = holds_choice ? atomicAdd(routing.loads + chosen, 1) : 0;
-  const float scale = op.expert_scale.data == nullptr ? 1.0F : row_of<float>(op.expert_scale, 0)[chosen];
-  const float largest = __shfl_sync(kAllLanes, logits[chosen], 0);
-  const float share = holds_choice ? expf(logits[chosen] - largest) : 0.0F;
-  float total = op.renormalize ? share : 0.0F;
-  if (!op.renormalize) {
-    for (int expert = lane; expert < experts; expert += kWarpSize) total += expf(logits[expert] - largest);
-  }
-  total = warp_sum(total);
-  if (holds_choice) routing.choices[row * op.top_k + lane] = {chosen, place, share / total * scale};
-}
 
 __device__ int warp_inclusive_sum(int value) {
   for (int step = 1; step < kWarpSize; step *= 2) {
@@ -116,10 +68,10 @@ __device__ void list_groups(const Routing& routing, int experts) {
 __global__ void dispatch_kernel(Experts op, Routing routing, Rows runs) {
   begin_kernel();
   const int index = warp_index() - 1;
-  if (index < 0) return list_groups(routing, op.router_logits.width);
+  if (index < 0) return list_groups(routing, routing.experts);
   if (index >= runs.count) return;
   const int lane = threadIdx.x % kWarpSize;
-  const Choice choice = routing.choices[index];
+  const ExpertChoice choice = routing.choices[index];
   int before = 0;
 #pragma unroll 4
   for (int expert = lane; expert < choice.expert; expert += kWarpSize) before += routing.loads[expert];
@@ -147,14 +99,14 @@ __global__ void sum_kernel(Experts op, Routing routing, Rows results) {
   begin_kernel();
   const int row = blockIdx.x;
   if (row == 0 && blockIdx.y == 0) {
-    for (int expert = threadIdx.x; expert < op.router_logits.width; expert += kThreads) routing.loads[expert] = 0;
+    for (int expert = threadIdx.x; expert < routing.experts; expert += kThreads) routing.loads[expert] = 0;
   }
   const int column = 4 * (blockIdx.y * kThreads + threadIdx.x);
   if (column >= op.out.width) return;
   float sums[4] = {};
 #pragma unroll 8
   for (int k = 0; k < op.top_k; ++k) {
-    const Choice& choice = routing.choices[row * op.top_k + k];
+    const ExpertChoice& choice = routing.choices[row * op.top_k + k];
     const float4 result = *reinterpret_cast<const float4*>(row_of<float>(results, choice.place) + column);
     const float values[] = {result.x, result.y, result.z, result.w};
     for (int i = 0; i < 4; ++i) sums[i] = fmaf(choice.weight, values[i], sums[i]);
@@ -177,8 +129,8 @@ PackedWeights repack_all(Queue& queue, std::span<const ExpertSource> experts, Ma
 }  // namespace
 
 std::unique_ptr<ExpertBank> load_experts(Queue& queue, std::span<const ExpertSource> experts) {
-  STRETTO_CHECK(experts.size() <= kCounters);
   auto bank = std::make_unique<DeviceExperts>();
+  bank->count = static_cast<int>(experts.size());
   bank->gate_up = repack_all(queue, experts, &ExpertSource::gate_up);
   bank->down = repack_all(queue, experts, &ExpertSource::down);
   return bank;
@@ -186,17 +138,17 @@ std::unique_ptr<ExpertBank> load_experts(Queue& queue, std::span<const ExpertSou
 
 void experts(Queue& queue, const Experts& op) {
   if (op.x.count == 0) return;
-  if (op.top_k > kMaxTopK) reject("a row goes to {} experts; the GPU routes to {} at most", op.top_k, kMaxTopK);
   const auto& bank = static_cast<const DeviceExperts&>(*op.bank);
-  const int experts = op.router_logits.width;
+  const int experts = bank.count;
   STRETTO_CHECK(is_aligned_operand(op.x) && op.top_k > 0 && op.top_k <= experts);
   const int choices = op.x.count * op.top_k;
   const int max_rows = group_rows(queue.device(), choices / experts);
   const int max_groups = std::min(choices, experts + choices / max_rows);
 
   Workspace workspace(queue);
-  const Routing routing{.choices = workspace.take<Choice>(choices),
-                        .loads = queue.counters(),
+  const Routing routing{.choices = op.choices,
+                        .experts = experts,
+                        .loads = queue.expert_loads(),
                         .groups = workspace.take<RowGroup>(max_groups),
                         .group_count = workspace.take<int>(1),
                         .group_rows = max_rows};
@@ -205,7 +157,6 @@ void experts(Queue& queue, const Experts& op) {
   const Rows inner = workspace.take_rows(choices, bank.gate_up.matrix.outputs, Element::kBf16);
   const Rows results = workspace.take_rows(choices, op.out.width, Element::kF32);
 
-  queue.launch("experts route", route_kernel, ceil_div(op.x.count, kWarps), kThreads, 0, op, routing);
   queue.launch("experts dispatch", dispatch_kernel, ceil_div(choices + 1, kWarps), kThreads, 0, op, routing, runs);
   grouped_matmul(queue, runs, bank.gate_up.matrix, groups, inner);
   groups.settled = true;

@@ -1,4 +1,4 @@
-// Mixtures of experts, routed on the device.
+// Mixtures of experts.
 #pragma once
 
 #include <memory>

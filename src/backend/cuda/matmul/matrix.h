@@ -9,7 +9,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "backend/backend.h"
+#include "backend/buffer.h"
+#include "backend/ops.h"
 
 namespace stretto::cuda {
 

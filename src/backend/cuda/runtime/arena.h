@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/buffer.h"
 
 namespace stretto::cuda {
 

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <string>
 
-#include "backend/backend.h"
+#include "backend/buffer.h"
 #include "base/rounding.h"
 
 namespace stretto::cuda {

@@ -13,6 +13,7 @@ namespace {
 
 constexpr size_t kFirstStagingBytes = 1 << 20;
 constexpr size_t kFirstWorkspaceBytes = 16 << 20;
+constexpr size_t kCounterBytes = (kCounters + kMaxExperts) * sizeof(int);
 constexpr int kPublishThreads = 256;
 
 // Writing straight to the host saves the wait for a copy engine.
@@ -29,10 +30,10 @@ Queue::Queue(Device device, bool profile)
       launcher_(std::make_unique<Launcher>(device_, profile)),
       staging_(kFirstStagingBytes, true),
       workspace_(kFirstWorkspaceBytes, false),
-      counters_(allocate_device(kCounters * sizeof(int))),
+      counters_(allocate_device(kCounterBytes)),
       scores_(allocate_device(kMaxScores * sizeof(Score))),
       host_scores_(allocate_pinned(kMaxScores * sizeof(Score))) {
-  check(cudaMemsetAsync(counters(), 0, kCounters * sizeof(int), stream()), "clear memory");
+  check(cudaMemsetAsync(counters(), 0, kCounterBytes, stream()), "clear memory");
 }
 
 Queue::~Queue() = default;
@@ -47,25 +48,36 @@ Score* Queue::claim_scores(int first, int count) {
   return reinterpret_cast<Score*>(scores_.get()) + first;
 }
 
-std::span<const Score> Queue::finish() {
-  const std::span results(reinterpret_cast<const Score*>(host_scores_.get()), score_count_);
-  if (const int words = static_cast<int>(results.size_bytes() / sizeof(uint32_t)); words > 0) {
+void Queue::submit() {
+  if (const int words = static_cast<int>(score_count_ * sizeof(Score) / sizeof(uint32_t)); words > 0) {
     launch("publish scores", publish_kernel, ceil_div(words, kPublishThreads), kPublishThreads, 0,
            reinterpret_cast<const uint32_t*>(scores_.get()), reinterpret_cast<uint32_t*>(host_scores_.get()), words);
   }
   try {
     staging_.upload(stream());
     launcher_->submit(launches_);
-    check(cudaStreamSynchronize(stream()), "run a pass");  // Spins, unless the process has asked CUDA not to.
   } catch (...) {
-    // Half an op may have run.
-    cudaMemsetAsync(counters(), 0, kCounters * sizeof(int), stream());
-    cudaStreamSynchronize(stream());
-    abandon();
+    recover();
     throw;
+  }
+}
+
+std::span<const Score> Queue::wait() {
+  const std::span results(reinterpret_cast<const Score*>(host_scores_.get()), score_count_);
+  // This spins, unless the process has asked CUDA not to.
+  if (const cudaError_t status = cudaStreamSynchronize(stream()); status != cudaSuccess) {
+    recover();
+    check(status, "run a pass");
   }
   abandon();
   return results;
+}
+
+// After a failure half an op may have run, and left counters that are not zero.
+void Queue::recover() noexcept {
+  cudaMemsetAsync(counters(), 0, kCounterBytes, stream());
+  cudaStreamSynchronize(stream());
+  abandon();
 }
 
 void Queue::abandon() noexcept {

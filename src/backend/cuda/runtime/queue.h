@@ -1,4 +1,4 @@
-// Ops record their launches here, and `finish` runs them: as a CUDA graph if the same list has come before.
+// Ops record their launches here, and `submit` starts them: as a CUDA graph if the same list has come before.
 //
 // Two lists are the same when their kernels, grids and argument bytes are. So whatever changes from token to token
 // (lengths, page tables, tokens) belongs in staged memory, not in an argument or a grid.
@@ -24,8 +24,9 @@ namespace stretto::cuda {
 
 class Launcher;
 
-inline constexpr int kMaxScores = 1 << 16;  // Before one `finish`.
+inline constexpr int kMaxScores = 1 << 16;  // Before one `submit`.
 inline constexpr int kCounters = 1 << 22;
+inline constexpr int kMaxExperts = 1 << 16;
 
 class Queue {
  public:
@@ -45,7 +46,7 @@ class Queue {
 
   LaunchList& recorded() { return launches_; }
 
-  // Memory that the host fills now and kernels read until `finish`. Its size is rounded up to a power of two, so that
+  // Memory that the host fills now and kernels read until `wait`. Its size is rounded up to a power of two, so that
   // later addresses stay put while a table grows.
   Arena::Block take_input_memory(size_t bytes);
 
@@ -59,15 +60,21 @@ class Queue {
   // kCounters integers for blocks to meet at. They are zero before an op, and the op leaves them so.
   int* counters() const { return reinterpret_cast<int*>(counters_.get()); }
 
-  // Device memory for the scores [first, first + count) that `finish` returns.
+  // The number of rows that chose each expert. Routing counts them up from zero, and the experts' op clears them.
+  int* expert_loads() const { return counters() + kCounters; }
+
+  // Device memory for the scores [first, first + count) that `wait` returns.
   Score* claim_scores(int first, int count);
   const Score* scores() const { return reinterpret_cast<const Score*>(scores_.get()); }
 
-  std::span<const Score> finish();
+  void submit();
+  std::span<const Score> wait();
   void abandon() noexcept;
 
  private:
   friend class Workspace;
+
+  void recover() noexcept;
 
   Device device_;
   std::unique_ptr<Launcher> launcher_;
