@@ -10,12 +10,12 @@
 
 #include "base/error.h"
 #include "base/spelling.h"
+#include "engine/load_options.h"
 
 namespace stretto::cli {
 namespace {
 
 constexpr const char* kLoading = "Loading";
-constexpr const char* kModelHelp = "A checkpoint folder, or a name on the Hugging Face Hub";
 
 // "512MB", "1.5 GiB", "8G"; a bare number is bytes.
 uint64_t parse_size(const std::string& text) {
@@ -54,41 +54,41 @@ void add_count(CLI::App& app, const std::string& name, int& count, int least, co
   add_verbatim(app, name, help, take)->type_name("N")->group(group);
 }
 
-void add_revision_flag(CLI::App& app, EngineOptions& engine) {
-  app.add_option("--revision", engine.revision, "A branch, tag or commit of a Hub model")->group(kLoading);
+std::string model_help() { return std::string(load_options().front().help); }
+
+void add_load_flag(CLI::App& app, const LoadOption& option, std::string& value) {
+  const std::string fallback = value.empty() ? "" : strformat(" (default: {})", value);
+  app.add_option(std::string(option.flags), value, std::string(option.help) + fallback)->group(kLoading);
 }
 
-// Those that `info` takes too.
-void add_weight_flags(CLI::App& app, EngineOptions& engine) {
-  add_revision_flag(app, engine);
-  app.add_option("--device", engine.device, "auto (default), cpu or cuda")->group(kLoading);
-  app.add_option("--quantize", engine.quantize, "Convert the weights while loading: none (default), fp8, int8 or int4")
-      ->group(kLoading);
-  add_count(app, "--threads", engine.threads, 0, "CPU threads (default: one per core)", kLoading);
+void add_load_flag(CLI::App& app, const LoadOption& option, int& count) {
+  add_count(app, std::string(option.flags), count, 0, std::string(option.help), kLoading);
 }
 
-void add_load_flags(CLI::App& app, EngineOptions& engine) {
-  add_weight_flags(app, engine);
-  app.add_option("--draft-model", engine.draft_model, "A drafter for speculative decoding")->group(kLoading);
-  add_count(app, "--max-context", engine.max_context, 0, "Prompt plus reply, in tokens (default: the model's)",
-            kLoading);
-  add_verbatim(app, "--cache-memory", "The most that the KV cache may take, such as 4GB (default: what is free)",
-               [&engine](const std::string& text) { engine.cache_bytes = parse_size(text); })
+void add_load_flag(CLI::App& app, const LoadOption& option, uint64_t& bytes) {
+  add_verbatim(app, std::string(option.flags), std::string(option.help),
+               [&bytes](const std::string& text) { bytes = parse_size(text); })
       ->type_name("SIZE")
       ->group(kLoading);
+}
+
+// The flag gives the opposite of the default.
+void add_load_flag(CLI::App& app, const LoadOption& option, bool& value) {
   app.add_flag_callback(
-         "--no-prefix-cache", [&engine] { engine.prefix_cache = false; }, "Do not reuse the work on earlier prompts")
+         std::string(option.flags), [&value, opposite = !value] { value = opposite; }, std::string(option.help))
       ->group(kLoading);
 }
 
-void add_model_flags(CLI::App& app, EngineOptions& engine) {
-  app.add_option("-m,--model", engine.model, kModelHelp)->required()->group(kLoading);
-  add_load_flags(app, engine);
+void add_load_flags(CLI::App& app, EngineOptions& engine, LoadLevel level) {
+  for (const LoadOption& option : load_options()) {
+    if (option.flags.empty() || option.level > level) continue;
+    std::visit([&](auto field) { add_load_flag(app, option, engine.*field); }, option.field);
+  }
 }
 
-void add_parallel_flag(CLI::App& app, EngineOptions& engine) {
-  add_count(app, "--parallel", engine.parallel, 1,
-            strformat("How many requests run at once (default: {})", engine.parallel), kLoading);
+void add_model_flags(CLI::App& app, EngineOptions& engine, LoadLevel level) {
+  app.add_option("-m,--model", engine.model, model_help())->required()->group(kLoading);
+  add_load_flags(app, engine, level);
 }
 
 std::string describe(const OptionInfo& option) {
@@ -133,7 +133,7 @@ void add_conversation_flags(CLI::App& app, Conversation& conversation) {
       "--no-live", [&conversation] { conversation.view.live = false; }, "Do not show a diffusion model's drafts");
   add_count(app, "--diffusion-unmasking-width", conversation.view.max_width, 0,
             "The most columns that the live view takes (default: the window's)", app.option_defaults()->get_group());
-  add_model_flags(app, conversation.engine);
+  add_model_flags(app, conversation.engine, LoadLevel::kRunning);
   add_request_flags(app, conversation.request);
 }
 
@@ -152,8 +152,7 @@ void add_flags(CLI::App& app, ChatCommand& command) { add_conversation_flags(app
 
 void add_flags(CLI::App& app, BatchCommand& command) {
   app.add_option("FILE", command.file, "One JSON request per line; - is standard input")->required();
-  add_model_flags(app, command.engine);
-  add_parallel_flag(app, command.engine);
+  add_model_flags(app, command.engine, LoadLevel::kServing);
   add_request_flags(app, command.request);
 }
 
@@ -181,8 +180,7 @@ void add_flags(CLI::App& app, ServeCommand& command) {
             strformat("Seconds that a client may take to send a request or leave a reply unread (default: {})",
                       server.client_timeout_seconds),
             group);
-  add_model_flags(app, command.engine);
-  add_parallel_flag(app, command.engine);
+  add_model_flags(app, command.engine, LoadLevel::kServing);
   add_request_flags(app, command.request);
 }
 
@@ -207,21 +205,20 @@ void add_flags(CLI::App& app, BenchCommand& command) {
   add_count(app, "--tokens", bench.tokens, 1, "Tokens in a reply (default: 512)", group);
   app.add_option("-p,--prompt", bench.prompt, "The prompt for the methods (default: a text to edit)");
   app.add_flag("--json", command.json, "Print one line of JSON");
-  app.add_option("-m,--model", bench.engine.model, kModelHelp)->group(kLoading);
-  add_load_flags(app, bench.engine);
+  app.add_option("-m,--model", bench.engine.model, model_help())->group(kLoading);
+  add_load_flags(app, bench.engine, LoadLevel::kRunning);
 }
 
 void add_flags(CLI::App& app, InfoCommand& command) {
-  app.add_option("MODEL,-m,--model", command.engine.model, kModelHelp)->required();
+  app.add_option("MODEL,-m,--model", command.engine.model, model_help())->required();
   app.add_flag("--json", command.json, "Print one line of JSON");
-  add_weight_flags(app, command.engine);
+  add_load_flags(app, command.engine, LoadLevel::kMemory);
 }
 
 void add_flags(CLI::App& app, QuantizeCommand& command) {
-  app.add_option("-m,--model", command.engine.model, kModelHelp)->required();
-  app.add_option("--quantize", command.engine.quantize, "fp8, int8 or int4")->required();
+  add_model_flags(app, command.engine, LoadLevel::kFiles);
+  app.get_option("--quantize")->required()->description("fp8, int8, int4 or int4-calibrated");
   app.add_option("-o,--output", command.output, "The folder to make")->type_name("FOLDER")->required();
-  add_revision_flag(app, command.engine);
 }
 
 void add_flags(CLI::App& /*app*/, OptionsCommand& /*command*/) {}

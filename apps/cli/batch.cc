@@ -42,7 +42,7 @@ class Batch {
   explicit Batch(const BatchCommand& command)
       : input_(command.file),
         engine_(load_engine(with_defaults(command.engine, command.request))),
-        max_jobs_(kLinesAheadPerSlot * command.engine.parallel) {}
+        max_jobs_(kLinesAheadPerSlot * engine_.info().parallel) {}
 
   int run() {
     const InterruptScope interruptible;

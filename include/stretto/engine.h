@@ -41,6 +41,14 @@ struct EngineOptions {
 
   // Options, as JSON, for the requests that leave them unset. Each is passed over where it does not apply.
   std::string request_defaults = "{}";
+
+  std::string kv_cache = "auto";     // Or the format of the KV cache: "f32", "f16", "bf16" or "fp8".
+  std::string activations = "auto";  // Or "fp8", for FP8 arithmetic on FP8 weights.
+  std::string draft_quantize;        // As `quantize`, for the draft model; empty follows `quantize`.
+  std::string calibration;           // A text file for "int4-calibrated"; empty lets the model write its own.
+  std::string adapter;               // A LoRA to merge into the weights: a folder or a Hub name.
+  std::string chat_template;         // A Jinja file to use in place of the checkpoint's template.
+  bool lenient = false;              // Warn of an option that a request's method has no use for, and do not refuse it.
 };
 
 struct ModelInfo {
@@ -56,6 +64,7 @@ struct ModelInfo {
   uint64_t parameters = 0;
   uint64_t weight_bytes = 0;
   uint64_t cache_bytes_per_token = 0;  // Sliding layers included, though they keep only their window.
+  int parallel = 0;                    // How many requests run at once; 0 for a model that is not loaded.
 };
 
 std::string to_json(const ModelInfo& info);
@@ -95,6 +104,8 @@ class Generation {
   void cancel();
 
  private:
+  friend class EngineCore;
+
   std::shared_ptr<State> state_;
 };
 

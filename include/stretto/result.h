@@ -70,6 +70,9 @@ struct Result {
 
   // The same as one line of JSON, with the request's `id`, and log-probabilities if it asked for them.
   std::string json;
+
+  // With `prompt_logprobs`: each token of the prompt after the first, given those before it.
+  std::vector<OutputToken> prompt_logprobs;
 };
 
 }  // namespace stretto

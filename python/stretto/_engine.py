@@ -129,29 +129,28 @@ def load(
     *,
     draft_model: str | os.PathLike[str] | None = None,
     revision: str | None = None,
-    device: Literal["auto", "cpu", "cuda"] = "auto",
+    device: Literal["auto", "cpu", "cuda"] | None = None,
     threads: int | None = None,
-    quantize: Literal["none", "fp8", "int8", "int4"] | None = None,
+    quantize: Literal["none", "fp8", "int8", "int4", "int4-calibrated"] | None = None,
     max_context: int | None = None,
-    parallel: int = 8,
+    parallel: int | None = None,
     max_queue: int | None = None,
     cache_bytes: int | None = None,
-    prefix_cache: bool = True,
+    prefix_cache: bool | None = None,
+    kv_cache: Literal["auto", "f32", "f16", "bf16", "fp8"] | None = None,
+    activations: Literal["auto", "fp8"] | None = None,
+    draft_quantize: Literal["none", "fp8", "int8", "int4", "int4-calibrated"] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    lenient: bool | None = None,
     on_progress: Callable[[str, int, int], object] | None = None,
 ) -> Engine:
-    """Loads a folder or a Hub name. `on_progress` gets a file's name, its bytes done and its size during a download."""
-    options = {
-        "model": model,
-        "draft_model": draft_model,
-        "revision": revision,
-        "device": device,
-        "threads": threads,
-        "quantize": quantize,
-        "max_context": max_context,
-        "parallel": parallel,
-        "max_queue": max_queue,
-        "cache_bytes": cache_bytes,
-        "prefix_cache": prefix_cache,
-    }
+    """Loads a folder or a Hub name. An option that is None has the engine's default.
+
+    `on_progress` gets a file's name, its bytes done and its size during a download.
+    """
+    options = {name: value for name, value in locals().items() if name != "on_progress"}
+    core = _core.Engine(_to_json(options), on_progress)
     # In a batch, enough wait their turn that a long request at the front does not leave slots idle.
-    return Engine(_core.Engine(_to_json(options), on_progress), batch_window=max_queue or 32 * parallel)
+    return Engine(core, batch_window=max_queue or 32 * json.loads(core.info())["parallel"])

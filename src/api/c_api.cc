@@ -1,14 +1,10 @@
 // The C API, on top of the C++ one. No exception leaves it.
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
 #include <string>
-#include <vector>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/spelling.h"
+#include "engine/load_options.h"
 #include "stretto/engine.h"
 #include "stretto/stretto.h"
 
@@ -51,47 +47,6 @@ stretto_status guarded(std::initializer_list<const void*> required, Function fun
   }
 }
 
-template <class T>
-void read_field(const std::string& name, const Json& value, T& field) {
-  if constexpr (std::is_same_v<T, std::string>) {
-    if (!value.is_string()) reject("{} must be a string", name);
-  } else if constexpr (std::is_same_v<T, bool>) {
-    if (!value.is_boolean()) reject("{} must be true or false", name);
-  } else {
-    const double number = value.is_number() ? value.get<double>() : -1;
-    if (number < 0 || number >= static_cast<double>(std::numeric_limits<T>::max()) || number != std::floor(number)) {
-      reject("{} must be a whole number, at least 0", name);
-    }
-  }
-  field = value.get<T>();
-}
-
-EngineOptions read_engine_options(std::string_view text) {
-  const Json fields = parse_json(text, "the engine's options", ErrorKind::kInvalidArgument);
-  if (!fields.is_object()) reject("the engine's options must be a JSON object");
-  EngineOptions options;
-  std::vector<std::string> names;
-  const auto read = [&](const char* name, auto& field) {
-    names.emplace_back(name);
-    if (fields.contains(name) && !fields[name].is_null()) read_field(name, fields[name], field);
-  };
-  read("model", options.model);
-  read("draft_model", options.draft_model);
-  read("revision", options.revision);
-  read("device", options.device);
-  read("threads", options.threads);
-  read("quantize", options.quantize);
-  read("max_context", options.max_context);
-  read("parallel", options.parallel);
-  read("max_queue", options.max_queue);
-  read("cache_bytes", options.cache_bytes);
-  read("prefix_cache", options.prefix_cache);
-  for (const auto& [name, value] : fields.get_ref<const Json::object_t&>()) {
-    if (std::ranges::count(names, name) == 0) reject("unknown engine option '{}'{}", name, suggest_name(name, names));
-  }
-  return options;
-}
-
 std::string event_json(const Event& event) {
   Json calls = Json::array();
   for (const ToolCall& call : event.added.tool_calls) {
@@ -125,7 +80,7 @@ const char* stretto_last_error() { return stretto::last_error().c_str(); }
 stretto_status stretto_engine_open(const char* options, stretto_progress progress, void* user,
                                    stretto_engine** engine) {
   return stretto::guarded({options, engine}, [&] {
-    stretto::EngineOptions parsed = stretto::read_engine_options(options);
+    stretto::EngineOptions parsed = stretto::read_load_options(options);
     if (progress != nullptr) {
       parsed.on_progress = [=](std::string_view file, uint64_t done, uint64_t total) {
         if (progress(user, std::string(file).c_str(), done, total) != 0) stretto::fail("the download was stopped");

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/json_ref.h"
 
 namespace stretto {
 namespace {
@@ -90,5 +91,10 @@ Json parse_json(std::string_view text, std::string_view what, ErrorKind kind) {
 }
 
 std::string dump_json(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+const Json& or_null(const JsonRef& value) {
+  static const Json null;
+  return value ? *value : null;
+}
 
 }  // namespace stretto

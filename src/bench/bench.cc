@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "bench/sections.h"
 #include "bench/shapes.h"
+#include "engine/load_options.h"
 #include "engine/open_model.h"
 
 namespace stretto {
@@ -68,7 +69,7 @@ std::vector<std::string> default_sections(const BenchOptions& options, const Loa
 // Runs the sections that work below the public API, and returns all that are wanted.
 std::vector<std::string> time_model(const BenchOptions& options, Results& results) {
   const EngineOptions& engine = options.engine;
-  std::unique_ptr<Backend> backend = open_backend(engine.device, {engine.threads});
+  std::unique_ptr<Backend> backend = open_backend(engine.device, backend_options(engine, engine.quantize != "none"));
   const size_t free_bytes = backend->available_bytes();
   LoadedModel model;
   if (options.shape.empty()) {

@@ -137,8 +137,8 @@ void time_steps(const Rig& rig) {
     const auto time = [&](const char* denoiser, int rows, DecoderFactory make) {
       rig.results.steps.push_back(time_job(rig, session, {denoiser, context, rows}, settings, std::move(make)));
     };
-    time("standard", canvas, make_standard_denoiser);
-    time("turbo", canvas, make_turbo_denoiser);
+    time("standard", canvas, kCanvasDiffusion.make);
+    time("turbo", canvas, kTurboDiffusion.make);
     for (const int rows : rig.options.rows) time("compact", rows, with_rows<HeldCompactTurbo>(rows));
   }
 }

@@ -55,9 +55,12 @@ void CachePool::release_empty_slabs() {
   }
 }
 
-HiddenRows::HiddenRows(CachePool& pool, int count, int width) : count_(count), width_(width) {
-  // Powers of two keep the pool's sizes few.
-  buffer_ = pool.acquire(std::bit_ceil(std::max<size_t>(256, sizeof(float) * count * width)));
+HiddenRows::HiddenRows(CachePool& pool, int count, int width)
+    : buffer_(pool.acquire(bytes(count, width))), count_(count), width_(width) {}
+
+// Powers of two keep the pool's sizes few.
+size_t HiddenRows::bytes(int count, int width) {
+  return std::bit_ceil(std::max<size_t>(256, sizeof(float) * count * width));
 }
 
 float* HiddenRows::row(int index) const {

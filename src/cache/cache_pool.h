@@ -58,6 +58,8 @@ class HiddenRows {
   HiddenRows() = default;
   HiddenRows(CachePool& pool, int count, int width);
 
+  static size_t bytes(int count, int width);  // What they take from the pool.
+
   int count() const { return count_; }
   float* row(int index) const;
 

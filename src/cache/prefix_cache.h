@@ -24,6 +24,7 @@ struct ImageKey {
 struct PrefixKey {
   std::span<const Token> tokens;
   std::span<const ImageKey> images;
+  uint64_t salt = 0;
 };
 
 // The caches of one sequence.

@@ -7,9 +7,11 @@
 #include <vector>
 
 #include "cache/prefix_cache.h"
+#include "decode/prompt_images.h"
 #include "decode/sampler.h"
 #include "decode/sequence.h"
 #include "models/drafters/draft_model.h"
+#include "models/target.h"
 #include "runtime/plan.h"
 
 namespace stretto {
@@ -36,16 +38,23 @@ class Decoder {
   // Rows for the target. A prefill takes at most `prefill_rows`, so the plan may stay empty.
   virtual void plan(Plan& plan, int prefill_rows) = 0;
 
+  // Hands the scores of the prompt's own tokens to the sequence, and returns the others, which are for `take`.
+  std::span<const Score> take_prompt_scores(std::span<const Score> scores);
+
   // The scores that the last plan asked for.
   virtual void take(std::span<const Score> scores) = 0;
 
-  // Whether the number of its rows follows the cost model.
+  // Whether the number of its rows is chosen by the cost model.
   virtual bool uses_cost_model() const { return false; }
 
-  // Whether it is still reading the tokens that the sequence had when it was made.
+  // Whether it is still prefilling the tokens that the sequence had when it was made.
   bool prefilling() const { return caches.target.length() < initial_size_; }
 
+  // The rows that its prefill still has to run.
+  int prefill_rows_left() const { return prefilling() ? tokens_to_prefill() : 0; }
+
   Caches caches;
+  PromptImages images;
 
   // Lengths that a prefill does not run past in one pass, so that a recurrent state can be stored there.
   std::vector<int> pauses;
@@ -53,7 +62,7 @@ class Decoder {
  protected:
   Segment target_segment(Variant variant = Variant::kBase) { return {&context_.target, &caches.target, variant}; }
 
-  // The sequence's tokens that the target has not read.
+  // The sequence's tokens that are not in the target's cache.
   int tokens_to_prefill() const { return sequence_.size() - caches.target.length(); }
 
   // Plans causal rows for the next of them, with the cells of any images. `commit_prefill` commits them.
@@ -66,14 +75,11 @@ class Decoder {
 
  private:
   int chunk_end(int prefill_rows) const;
-  void show_images(std::span<Row> rows, int begin, int end);
+  void score_prompt(Plan& plan, std::span<Row> rows);
 
   int initial_size_;
   int planned_rows_ = 0;
-  std::vector<HiddenRows> cells_;  // Of the images being read.
+  int prompt_scores_ = 0;  // Asked for in the last plan.
 };
-
-// The decoder for the sequence's settings.
-std::unique_ptr<Decoder> make_decoder(const DecodeContext& context, Sequence& sequence);
 
 }  // namespace stretto

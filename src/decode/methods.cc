@@ -1,29 +1,38 @@
-// From a request's settings to its decoder.
+// The method table.
 
-#include "decode/decoder.h"
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
 #include "decode/diffusion/canvas_diffusion.h"
 #include "decode/diffusion/masked_diffusion.h"
+#include "decode/method.h"
 #include "decode/speculative/speculation.h"
 
 namespace stretto {
+namespace {
 
-std::unique_ptr<Drafter> make_drafter(const DrafterContext& context) {
-  switch (context.sequence.settings().speculation.kind) {
-    case DraftKind::kNone: return nullptr;
-    case DraftKind::kNgram: return make_ngram_drafter(context);
-    case DraftKind::kSelf: return make_self_drafter(context);
-    default: return make_model_drafter(context);
-  }
+constexpr std::array kMethods = {&kAutoregressive, &kMaskedDiffusion, &kCanvasDiffusion, &kTurboDiffusion};
+
+}  // namespace
+
+const Method& default_method() { return *kMethods.front(); }
+
+const Method& find_method(std::string_view id) {
+  const auto found = std::ranges::find(kMethods, id, &Method::id);
+  STRETTO_CHECK(found != kMethods.end());
+  return **found;
 }
 
-std::unique_ptr<Decoder> make_decoder(const DecodeContext& context, Sequence& sequence) {
-  switch (sequence.settings().method) {
-    case Method::kAutoregressive: return std::make_unique<SpeculativeDecoder>(context, sequence, make_drafter);
-    case Method::kMaskedDiffusion: return make_masked_decoder(context, sequence);
-    case Method::kCanvasDiffusion: return make_standard_denoiser(context, sequence);
-    case Method::kTurboDiffusion: return make_turbo_denoiser(context, sequence);
+std::vector<std::string> method_names(const Target& target, const DraftModel* draft_model) {
+  std::vector<std::string> names;
+  for (const std::string_view id : target.traits().family.methods) {
+    const Method& method = find_method(id);
+    names.emplace_back(method.name);
+    if (method.more_names == nullptr) continue;
+    for (std::string& name : method.more_names(target.traits(), draft_model)) names.push_back(std::move(name));
   }
-  return nullptr;
+  return names;
 }
 
 }  // namespace stretto

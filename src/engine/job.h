@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "decode/decoder.h"
+#include "decode/method.h"
 #include "decode/sequence.h"
 
 namespace stretto {
@@ -35,6 +35,8 @@ class Job : public Listener {
 
   Sequence sequence;
   int stable_length;  // The part of the prompt that later requests are likely to start with.
+  uint64_t group =
+      0;  // Jobs of one call share a number, and count as one when slots are shared out. 0 is a call of its own.
   std::atomic<bool> cancelled = false;
 
   Clock::time_point submitted = Clock::now();

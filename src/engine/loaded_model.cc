@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/random_weights.h"
+#include "models/drafters/registry.h"
 #include "models/registry.h"
 
 namespace stretto {

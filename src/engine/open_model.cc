@@ -7,18 +7,12 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/formats/weight_files.h"
 #include "checkpoint/quantize/quantize.h"
-#include "engine/request/request.h"
+#include "decode/method.h"
+#include "engine/load_options.h"
 #include "models/config_keys.h"
 
 namespace stretto {
 namespace {
-
-constexpr int kMaxThreads = 1024;
-constexpr int kMaxParallel = 1024;
-
-void check_range(std::string_view name, int value, int min, int max) {
-  if (value < min || value > max) reject("{} is {}; expected {} to {}", name, value, min, max);
-}
 
 ModelFiles fetch(const std::string& name, const FetchOptions& options) {
   const Checkpoint checkpoint = fetch_checkpoint(name, options);
@@ -32,6 +26,11 @@ ModelSource open_source(const ModelFiles& files, std::optional<WeightFormat> for
 }
 
 bool is_quantized(const Config& config) { return config.has("quantization") || config.has("quantization_config"); }
+
+std::unique_ptr<Backend> open_device(const ModelFiles& files, const EngineOptions& options) {
+  return open_backend(options.device,
+                      backend_options(options, is_quantized(files.config) || options.quantize != "none"));
+}
 
 // Sizes come from the config, except that only the files of a quantized checkpoint tell which tensors are in which
 // format.
@@ -49,11 +48,7 @@ Config ModelFiles::optional_config(const char* file) const {
 }
 
 ModelFiles fetch_model(const EngineOptions& options, bool with_weights) {
-  if (options.model.empty()) reject("no model was given");
-  check_range("threads", options.threads, 0, kMaxThreads);
-  check_range("parallel", options.parallel, 1, kMaxParallel);
-  check_range("max_context", options.max_context, 0, 1 << 24);
-  check_range("max_queue", options.max_queue, 0, 1 << 24);
+  check_load_options(options);
   parse_quantization(options.quantize);
   return fetch(options.model, {options.revision, with_weights, options.on_progress});
 }
@@ -70,7 +65,7 @@ LoadedModel open_model(const ModelFiles& files, const EngineOptions& options) {
   }
 
   // Refuse before loading: a system that runs out of memory may swap or kill rather than say so.
-  std::unique_ptr<Backend> backend = open_backend(options.device, {options.threads});
+  std::unique_ptr<Backend> backend = open_device(files, options);
   if (const size_t available = backend->available_bytes(); files.weight_bytes + drafter_bytes > available) {
     LoadedModel sizes = measure(files, options, std::move(backend));
     backend = std::move(sizes.backend);
@@ -87,7 +82,7 @@ ModelInfo describe_model(const ModelFiles& files, const LoadedModel& model) {
   const TargetTraits& traits = model.target->traits();
   ModelInfo info{.name = files.name,
                  .family = files.config.get<std::string>("model_type"),
-                 .methods = {"plain", "ngram"},
+                 .methods = method_names(*model.target, model.drafter.get()),
                  .device = model.backend->properties().description,
                  .layers = traits.layers,
                  .hidden_size = traits.hidden_size,
@@ -97,17 +92,13 @@ ModelInfo describe_model(const ModelFiles& files, const LoadedModel& model) {
                  .parameters = model.totals.parameters,
                  .weight_bytes = model.totals.bytes,
                  .cache_bytes_per_token = model.cache_bytes_per_token(/*count_sliding=*/true)};
-  if (traits.canvas_length > 0) info.methods = {"diffusion", "turbo"};
-  if (traits.mask_token != kNoToken) info.methods.insert(info.methods.end(), {"self", "diffusion"});
-  if (model.drafter) info.methods.push_back(kind_name(model.drafter->traits().kind));
   return info;
 }
 
 ModelInfo inspect(const EngineOptions& options) {
   const ModelFiles files = fetch_model(options, /*with_weights=*/false);
-  ModelInfo info = describe_model(files, measure(files, options, open_backend(options.device, {options.threads})));
-  if (text_config(files.config).get<int>("mtp_num_hidden_layers", 0) > 0)
-    info.methods.push_back(kind_name(DraftKind::kMtp));
+  ModelInfo info = describe_model(files, measure(files, options, open_device(files, options)));
+  if (text_config(files.config).get<int>("mtp_num_hidden_layers", 0) > 0) info.methods.emplace_back("mtp");
   return info;
 }
 

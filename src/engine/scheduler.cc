@@ -3,19 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "decode/speculative/drafter.h"
 
 namespace stretto {
 namespace {
 
 // Bounds a pass's activations and scores, however many requests may run at once.
 constexpr int kMaxBlockRows = 8192;
-
-// The rows that a request may need in every pass. A chain of drafts has too few to matter.
-int block_rows(const Settings& settings, const TargetTraits& target) {
-  if (settings.method == Method::kAutoregressive) return settings.speculation.tree_size.value_or(0);
-  return settings.method == Method::kMaskedDiffusion ? settings.masked.block_length : target.canvas_length;
-}
 
 }  // namespace
 
@@ -57,14 +50,9 @@ void Scheduler::cancel_all() {
 size_t Scheduler::expected_bytes(const Job& job) const {
   constexpr int kTokensAhead = 256;
   const int tokens = job.sequence.size() + std::min(job.sequence.remaining(), kTokensAhead);
-  size_t bytes = context_.target.cache_layout().bytes(tokens);
-  if (job.sequence.settings().speculation.kind > DraftKind::kSelf) {
-    const int feature_rows =
-        2 * std::clamp(job.sequence.size(), kFeatureRows, prefill_rows_);  // Rounded up by the pool.
-    bytes += context_.draft_model->cache_layout().bytes(tokens) +
-             sizeof(float) * feature_rows * context_.draft_model->traits().feature_width;
-  }
-  return bytes;
+  const Settings& settings = job.sequence.settings();
+  return context_.target.cache_layout().bytes(tokens) +
+         settings.method->extra_bytes(settings, context_, tokens, prefill_rows_);
 }
 
 // A request is admitted only when there are prefill rows to spare. It loses nothing by waiting, and may then find its
@@ -76,7 +64,9 @@ void Scheduler::admit() {
                ? entry.job->sequence.size() - entry.decoder->caches.target.length()
                : 0;
   };
-  const auto width = [this](const Job& job) { return block_rows(job.sequence.settings(), context_.target.traits()); };
+  const auto width = [this](const Job& job) {
+    return job.sequence.settings().method->rows_per_pass(job.sequence.settings(), context_.target.traits());
+  };
   int rows = 0;
   int widths = 0;
   size_t bytes = 0;
@@ -113,7 +103,8 @@ void Scheduler::start(Running& entry) {
   const PrefixKey key = job.sequence.key();
   int shared_length = 0;
   try {
-    shared_length = prefix_cache_.restore(key, caches);
+    if (job.sequence.prompt_scored() >= job.sequence.prompt_scoring_end())
+      shared_length = prefix_cache_.restore(key, caches);
   } catch (const CacheFull&) {
     // No room for a copy of the recurrent state: it starts from nothing, and planning makes room.
   }
@@ -198,6 +189,7 @@ void Scheduler::plan(Running& entry, Phase phase, int prefill_rows) {
       if (phase == Phase::kDrafter) {
         entry.decoder->plan_drafter(entry.plan);
       } else {
+        entry.decoder->images.encode(entry.decoder->caches.target.length(), prefill_rows);
         entry.decoder->plan(entry.plan, prefill_rows);
       }
       entry.plan.reserve_slots();
@@ -235,7 +227,7 @@ void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase)
       if (job.prefilled) job.sequence.counters.decode_passes += entry.plan.segments().back().pass_index + 1;
     }
     job.peak_cache_bytes = std::max(job.peak_cache_bytes, pool_.used_bytes());
-    entry.decoder->take(scores);
+    entry.decoder->take(entry.decoder->take_prompt_scores(scores));
     if (!job.prefilled && !entry.decoder->prefilling()) job.prefilled = Clock::now();
     job.on_pass();
   } catch (...) {

@@ -1,6 +1,7 @@
 #include "engine/worker.h"
 
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 
@@ -21,14 +22,29 @@ Worker::~Worker() {
   thread_.join();
 }
 
-void Worker::submit(std::shared_ptr<Job> job) {
-  const std::lock_guard lock(mutex_);
-  if (load_.waiting + load_.running >= capacity_) {
-    throw_error(ErrorKind::kBusy, strformat("the queue is full: {} requests are running or waiting", capacity_));
+Worker::Places::Places(Worker& worker, int count) : worker_(worker), count_(count) {
+  const std::lock_guard lock(worker.mutex_);
+  if (worker.load_.waiting + worker.load_.running + worker.preparing_ > worker.capacity_ - count) {
+    throw_error(ErrorKind::kBusy, strformat("the queue is full: {} requests are running or waiting", worker.capacity_));
   }
-  inbox_.push_back(std::move(job));
-  load_.waiting += 1;
-  wake_.notify_one();
+  worker.preparing_ += count;
+}
+
+Worker::Places::~Places() {
+  const std::lock_guard lock(worker_.mutex_);
+  worker_.preparing_ -= count_;
+}
+
+void Worker::Places::submit(std::vector<std::shared_ptr<Job>> jobs) {
+  const std::lock_guard lock(worker_.mutex_);
+  const uint64_t group = ++worker_.calls_;
+  for (std::shared_ptr<Job>& job : jobs) {
+    job->group = group;
+    worker_.inbox_.push_back(std::move(job));
+  }
+  worker_.load_.waiting += count_;
+  worker_.preparing_ -= std::exchange(count_, 0);
+  worker_.wake_.notify_one();
 }
 
 EngineLoad Worker::load() {

@@ -19,7 +19,22 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
   ~Worker();  // Cancels what has not ended.
 
-  void submit(std::shared_ptr<Job> job);
+  // Places in the queue, held while their requests are prepared. The constructor throws kBusy if there are too few.
+  class Places {
+   public:
+    Places(Worker& worker, int count);
+    Places(const Places&) = delete;
+    Places& operator=(const Places&) = delete;
+    ~Places();
+
+    // Fills the places with the jobs of one call.
+    void submit(std::vector<std::shared_ptr<Job>> jobs);
+
+   private:
+    Worker& worker_;
+    int count_;
+  };
+
   EngineLoad load();
 
  private:
@@ -32,6 +47,8 @@ class Worker {
   std::condition_variable wake_;
   std::vector<std::shared_ptr<Job>> inbox_;
   EngineLoad load_;  // As of the last step.
+  int preparing_ = 0;
+  uint64_t calls_ = 0;
   bool asleep_ = false;
   bool stopping_ = false;
   std::thread thread_;

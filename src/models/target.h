@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "base/token.h"
+#include "models/family.h"
 #include "runtime/model.h"
 
 namespace stretto {
@@ -16,14 +17,15 @@ class Loader;
 class VisionTower;
 
 struct TargetTraits {
+  Family family;
   int layers = 0;
   int hidden_size = 0;
   int vocab_size = 0;
   int max_context = 2048;
   float embedding_scale = 1;
-  Token mask_token = kNoToken;  // Set for a model that fills masks: Nemotron.
+  Token mask_token = kNoToken;  // For the methods that fill masks.
   bool has_draft_lora = false;
-  int canvas_length = 0;  // Set for a model that denoises a canvas, and cannot decode plainly: DiffusionGemma.
+  int canvas_length = 0;  // For the methods that denoise a canvas.
 };
 
 // Where a layer's keys and values lie in its model's cache.

@@ -71,7 +71,7 @@ struct Pair {
   const char* model;
   const char* drafter;
   DraftKind kind;
-  Method method = Method::kAutoregressive;
+  const char* method = "autoregressive";
 };
 
 std::ostream& operator<<(std::ostream& stream, const Pair& pair) { return stream << pair.model << '+' << pair.drafter; }
@@ -101,7 +101,7 @@ class SchedulerTest : public testing::TestWithParam<std::tuple<std::string, Pair
 
   // Prompts agree on their first `shared` tokens.
   static std::shared_ptr<TestJob> job(int seed, int prompt_size, int max_tokens, int shared = 0, bool drafts = true) {
-    Settings settings{.method = pair().method,
+    Settings settings{.method = &find_method(pair().method),
                       .max_tokens = max_tokens,
                       .sampling = {.temperature = 0.8F, .seed = static_cast<uint64_t>(seed)},
                       .speculation = {drafts ? pair().kind : DraftKind::kNone, DraftPolicy::kFixed, 8},
@@ -189,8 +189,8 @@ constexpr std::array<Pair, 8> kPairs = {{{"nemotron", "", DraftKind::kSelf},
                                          {"gemma4", "gemma4-dflash", DraftKind::kDflash},
                                          {"gemma4", "gemma4-assistant", DraftKind::kMtp},
                                          {"qwen3.5", "", DraftKind::kMtp},
-                                         {"nemotron", "", DraftKind::kNone, Method::kMaskedDiffusion},
-                                         {"diffusion-gemma", "", DraftKind::kNone, Method::kTurboDiffusion}}};
+                                         {"nemotron", "", DraftKind::kNone, "masked_diffusion"},
+                                         {"diffusion-gemma", "", DraftKind::kNone, "turbo_diffusion"}}};
 
 auto on_both_devices(size_t pairs) {
   return testing::Combine(testing::Values("cpu", "cuda"), testing::ValuesIn(kPairs.begin(), kPairs.begin() + pairs));

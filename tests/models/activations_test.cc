@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "checkpoint/formats/tensor_files.h"
 #include "checkpoint/formats/weight_files.h"
+#include "models/drafters/registry.h"
 #include "models/layers/rope.h"
 #include "models/layers/vision_tower.h"
 #include "models/registry.h"
@@ -289,7 +290,9 @@ TEST_P(ActivationsTest, DiffusionGemmaWithAnImage) {
   const std::vector<Token> tokens = stored.tokens("prefill.input_ids");
   const auto begin = static_cast<int>(std::ranges::find(tokens, vision.placeholder) - tokens.begin());
   const HiddenRows cells(*pool_, static_cast<int>(std::ranges::count(tokens, vision.placeholder)), width());
-  target_->vision()->encode(backend(), resize_bicubic(image, size.width, size.height), cells);
+  const Image resized = resize_bicubic(image, size.width, size.height);
+  for (VisionTower::Encoding encoding(*target_->vision(), backend(), resized, cells); !encoding.done();)
+    encoding.run(1);
   const auto stride = static_cast<int>(cells.row(1) - cells.row(0));
   expect_states(read({reinterpret_cast<std::byte*>(cells.row(0)), cells.count(), width(), stride}), stored,
                 "tower.projected");

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backend/cpu/matrix.h"
+#include "backend/scoring.h"
 
 namespace stretto::cpu {
 

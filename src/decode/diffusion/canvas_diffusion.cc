@@ -95,7 +95,7 @@ void CanvasDecoder::take(std::span<const Score> scores) {
   }
   if (guide_ && finished > 0) guide_->end_block();
   for (const Score& score : std::span(result_).first(finished)) {
-    if (!sequence_.emit(score)) break;
+    if (!sequence_.emit(score, repeat_guard())) break;
   }
 }
 
@@ -169,6 +169,25 @@ int CanvasDecoder::settle_on_best(int count) {
     result_[row].logprob = beliefs_[row].best_logprob;
   }
   return count;
+}
+
+size_t canvas_bytes(const Settings& /*settings*/, const DecodeContext& context, int /*length*/, int /*chunk_rows*/) {
+  return HiddenRows::bytes(context.target.traits().canvas_length, context.target.traits().hidden_size);
+}
+
+void report_canvases(const Outcome& outcome, Statistics& stats) {
+  const Sequence& sequence = outcome.sequence;
+  const Counters& counters = sequence.counters;
+  const double seconds = outcome.generation_seconds;
+  if (sequence.grammar()) stats["diffusion_steered"] = sequence.steered;
+  stats["diffusion_canvas_index"] = counters.blocks;
+  stats["diffusion_block_complete"] = sequence.finish_reason().has_value();
+  stats["diffusion_canvas_tokens"] = counters.canvas_tokens;
+  stats["diffusion_denoising_steps"] = counters.denoise_passes;
+  stats["diffusion_work_tokens"] = counters.layer_rows;
+  stats["diffusion_head_tokens"] = counters.head_rows;
+  stats["diffusion_canvas_tps"] = ratio(counters.canvas_tokens, seconds);
+  stats["diffusion_work_tps"] = ratio(counters.layer_rows, seconds);
 }
 
 }  // namespace stretto

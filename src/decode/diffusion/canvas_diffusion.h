@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "decode/decoder.h"
 #include "decode/diffusion/guide.h"
+#include "decode/method.h"
 
 namespace stretto {
 
@@ -26,6 +26,7 @@ class CanvasDecoder : public Decoder {
   virtual float belief_temperature(int step) const = 0;
   virtual int belief_top_k() const { return 0; }
   virtual int denoise() = 0;
+  virtual int repeat_guard() const { return 0; }  // As Sequence::emit takes it.
 
   int size() const { return static_cast<int>(canvas_.size()); }
 
@@ -68,7 +69,26 @@ class CanvasDecoder : public Decoder {
   int restarted_at_ = 0;  // The step at which the open rows were last all noise.
 };
 
-std::unique_ptr<Decoder> make_standard_denoiser(const DecodeContext& context, Sequence& sequence);
-std::unique_ptr<Decoder> make_turbo_denoiser(const DecodeContext& context, Sequence& sequence);
+size_t canvas_bytes(const Settings& settings, const DecodeContext& context, int length, int chunk_rows);
+void report_canvases(const Outcome& outcome, Statistics& stats);
+
+// The denoisers' methods differ only in their names and their decoder.
+template <class Denoiser>
+constexpr Method canvas_method(std::string_view id, std::string_view name, std::string_view variant) {
+  return {.id = id,
+          .name = name,
+          .mode = "diffusion",
+          .variant = variant,
+          .make = [](const DecodeContext& context, Sequence& sequence) -> std::unique_ptr<Decoder> {
+            return std::make_unique<Denoiser>(context, sequence);
+          },
+          .rows_per_pass = [](const Settings&, const TargetTraits& target) { return target.canvas_length; },
+          .extra_bytes = canvas_bytes,
+          .report = report_canvases,
+          .prefill_gives_token = false};
+}
+
+extern const Method kCanvasDiffusion;
+extern const Method kTurboDiffusion;
 
 }  // namespace stretto

@@ -6,7 +6,7 @@ namespace stretto {
 
 bool Guide::has_pinned_all(int size) const {
   if (pinned() >= std::min(size, sequence_.remaining())) return true;
-  return !pinned_.empty() && sequence_.is_stop(pinned_.back()) && sequence_.settings().masked.eos_early_stop;
+  return !pinned_.empty() && sequence_.is_stop(pinned_.back()) && sequence_.settings().ends_at_stop_token;
 }
 
 void Guide::restrict(int row, const Plan& plan, ScoreRequest& request) {
@@ -45,7 +45,7 @@ bool Guide::pin(std::span<Score> picks, const std::function<bool(int row)>& is_s
 }
 
 void Guide::end_block() {
-  sequence_.counters.steered = steering_;
+  sequence_.steered = steering_;
   pinned_.clear();
 }
 

@@ -17,7 +17,7 @@ namespace stretto {
 class Guide {
  public:
   Guide(Sequence& sequence, Constraint& constraint)
-      : sequence_(sequence), constraint_(constraint), steering_(sequence.counters.steered) {}
+      : sequence_(sequence), constraint_(constraint), steering_(sequence.steered) {}
 
   bool steering() const { return steering_; }
   void start_steering() { steering_ = true; }

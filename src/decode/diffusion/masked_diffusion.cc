@@ -1,6 +1,7 @@
 #include "decode/diffusion/masked_diffusion.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -141,8 +142,9 @@ class MaskedDecoder final : public Decoder {
 
   // Whether a stop token has no mask before it, so that the rest of the block does not matter.
   bool has_settled_end() const {
-    return settings_.eos_early_stop && std::any_of(block_.begin(), block_.begin() + masked_.front(),
-                                                   [&](Token token) { return sequence_.is_stop(token); });
+    return sequence_.settings().ends_at_stop_token &&
+           std::any_of(block_.begin(), block_.begin() + masked_.front(),
+                       [&](Token token) { return sequence_.is_stop(token); });
   }
 
   void show() {
@@ -163,6 +165,36 @@ class MaskedDecoder final : public Decoder {
   std::vector<DraftCell> cells_;
   std::optional<Guide> guide_;
 };
+
+// The double that prints as a setting was written: 0.45, not 0.449999988.
+double as_written(float value) { return std::round(value * 1e6) / 1e6; }
+
+void report(const Outcome& outcome, Statistics& stats) {
+  const Sequence& sequence = outcome.sequence;
+  const Counters& counters = sequence.counters;
+  if (sequence.grammar()) stats["diffusion_steered"] = sequence.steered;
+  constexpr std::array<const char*, 5> kRuleNames = {"native", "fixed", "confidence_threshold_ref",
+                                                     "confidence_threshold_bound", "cumulative_error"};
+  const MaskedSettings& masked = sequence.settings().masked;
+  stats["diffusion_sampler"] = kRuleNames[static_cast<size_t>(masked.rule)];
+  if (masked.rule == UnmaskRule::kBound) stats["diffusion_min_threshold"] = as_written(masked.min_threshold);
+  stats["diffusion_sampling_scaling_factor"] = as_written(masked.factor());
+  stats["diffusion_transformers_parity"] = masked.parity.value_or(masked.rule == UnmaskRule::kNative);
+  stats["diffusion_head_scoring"] = masked.chunked_head ? "chunked_masked" : "project_full_logits";
+  stats["diffusion_blocks"] = counters.blocks;
+  stats["diffusion_denoise_nfe"] = counters.denoise_passes;
+  stats["diffusion_post_block_nfe"] = counters.commit_passes;
+  stats["diffusion_mixed_ar_forwards"] = counters.blend_passes;
+  stats["diffusion_total_nfe"] = counters.denoise_passes + counters.commit_passes + counters.blend_passes;
+  stats["diffusion_argmax_only_steps"] = counters.forced_steps;
+  stats["diffusion_confidence_steps"] = counters.denoise_passes - counters.forced_steps;
+  stats["diffusion_masked_rows_scored"] = counters.head_rows;
+  stats["diffusion_accepted_tokens"] = counters.unmasked;
+  stats["diffusion_generated_tokens"] = int64_t{sequence.size() - sequence.prompt_size()};
+  if (counters.denoise_passes > 0) {
+    stats["diffusion_tokens_per_denoise_forward"] = ratio(counters.unmasked, counters.denoise_passes);
+  }
+}
 
 }  // namespace
 
@@ -191,8 +223,19 @@ int count_unmasked(const MaskedSettings& settings, std::span<const float> confid
   return most;
 }
 
-std::unique_ptr<Decoder> make_masked_decoder(const DecodeContext& context, Sequence& sequence) {
-  return std::make_unique<MaskedDecoder>(context, sequence);
-}
+constinit const Method kMaskedDiffusion{
+    .id = "masked_diffusion",
+    .name = "diffusion",
+    .mode = "diffusion",
+    .make = [](const DecodeContext& context, Sequence& sequence) -> std::unique_ptr<Decoder> {
+      return std::make_unique<MaskedDecoder>(context, sequence);
+    },
+    .rows_per_pass = [](const Settings& settings, const TargetTraits&) { return settings.masked.block_length; },
+    .extra_bytes =
+        [](const Settings& settings, const DecodeContext& context, int /*length*/, int /*chunk_rows*/) {
+          const MaskedSettings& masked = settings.masked;
+          return masked.ar_weight > 0 ? HiddenRows::bytes(masked.block_length, context.target.traits().hidden_size) : 0;
+        },
+    .report = report};
 
 }  // namespace stretto

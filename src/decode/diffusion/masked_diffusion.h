@@ -4,11 +4,11 @@
 #include <memory>
 #include <span>
 
-#include "decode/decoder.h"
+#include "decode/method.h"
 
 namespace stretto {
 
-std::unique_ptr<Decoder> make_masked_decoder(const DecodeContext& context, Sequence& sequence);
+extern const Method kMaskedDiffusion;
 
 // How many masks a step fills, given their confidences in falling order. Every rule accepts a leading run, and at least
 // one. `steps_left` counts this step.

@@ -60,8 +60,6 @@ class StandardDenoiser final : public CanvasDecoder {
 
 }  // namespace
 
-std::unique_ptr<Decoder> make_standard_denoiser(const DecodeContext& context, Sequence& sequence) {
-  return std::make_unique<StandardDenoiser>(context, sequence);
-}
+constinit const Method kCanvasDiffusion = canvas_method<StandardDenoiser>("canvas_diffusion", "diffusion", "");
 
 }  // namespace stretto

@@ -24,6 +24,10 @@ class TurboDenoiser final : public CanvasDecoder {
 
   int belief_top_k() const override { return std::min(turbo_.top_k, context_.target.traits().vocab_size); }
 
+  // Frozen rows can lock a run of one token in. No row is frozen once the grammar steers, and then the guard would only
+  // cut off indentation and digits.
+  int repeat_guard() const override { return sequence_.steered ? 0 : turbo_.repeat_guard; }
+
   int denoise() override {
     if (repairing_ > 0) {
       settle_on_best(repairing_ - cut_at_stop_);
@@ -102,8 +106,6 @@ class TurboDenoiser final : public CanvasDecoder {
 
 }  // namespace
 
-std::unique_ptr<Decoder> make_turbo_denoiser(const DecodeContext& context, Sequence& sequence) {
-  return std::make_unique<TurboDenoiser>(context, sequence);
-}
+constinit const Method kTurboDiffusion = canvas_method<TurboDenoiser>("turbo_diffusion", "turbo", "turbo");
 
 }  // namespace stretto

@@ -63,4 +63,9 @@ std::unique_ptr<Drafter> make_model_drafter(const DrafterContext& context);
 // The one that the sequence's settings name; null for none.
 std::unique_ptr<Drafter> make_drafter(const DrafterContext& context);
 
+std::string kind_name(DraftKind kind);  // "plain" for none.
+
+// The names of those that can draft for this target.
+std::vector<std::string> available_kinds(const TargetTraits& target, const DraftModel* draft_model);
+
 }  // namespace stretto

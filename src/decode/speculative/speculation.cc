@@ -1,5 +1,7 @@
 #include "decode/speculative/speculation.h"
 
+#include <algorithm>
+
 namespace stretto {
 
 SpeculativeDecoder::SpeculativeDecoder(const DecodeContext& context, Sequence& sequence, const DrafterFactory& make)
@@ -114,5 +116,45 @@ void SpeculativeDecoder::accept(std::span<const Score> scores) {
     if (!sequence_.emit(scores[node])) break;
   }
 }
+
+namespace {
+
+size_t drafter_bytes(const Settings& settings, const DecodeContext& context, int length, int chunk_rows) {
+  if (settings.speculation.kind <= DraftKind::kSelf) return 0;
+  const DraftModel& model = *context.draft_model;
+  return model.cache_layout().bytes(length) +
+         HiddenRows::bytes(std::max(std::min(length, chunk_rows), kFeatureRows), model.traits().feature_width) +
+         HiddenRows::bytes(1, model.traits().state_width);
+}
+
+void report(const Outcome& outcome, Statistics& stats) {
+  const Counters& counters = outcome.sequence.counters;
+  const Settings& settings = outcome.sequence.settings();
+  stats["method"] = kind_name(settings.speculation.kind);
+  stats["draft_rounds"] = counters.draft_rounds;
+  stats["draft_n"] = counters.drafted;
+  stats["draft_n_accepted"] = counters.drafts_accepted;
+  stats["draft_acceptance_rate"] = ratio(counters.drafts_accepted, counters.drafted);
+  stats["draft_tokens_per_round"] = ratio(counters.draft_rounds + counters.drafts_accepted, counters.draft_rounds);
+  stats["draft_mean_drafts"] = ratio(counters.drafted, counters.draft_rounds);
+  if (settings.speculation.kind == DraftKind::kSelf)
+    stats["draft_lora"] = settings.speculation.lora && outcome.target.has_draft_lora;
+}
+
+}  // namespace
+
+constinit const Method kAutoregressive{
+    .id = "autoregressive",
+    .name = "plain",
+    .mode = "ar",
+    .make = [](const DecodeContext& context, Sequence& sequence) -> std::unique_ptr<Decoder> {
+      return std::make_unique<SpeculativeDecoder>(context, sequence, make_drafter);
+    },
+    // A chain of drafts shrinks under load, and has too few rows to matter.
+    .rows_per_pass = [](const Settings& settings,
+                        const TargetTraits&) { return 1 + settings.speculation.tree_size.value_or(0); },
+    .extra_bytes = drafter_bytes,
+    .report = report,
+    .more_names = available_kinds};
 
 }  // namespace stretto

@@ -8,7 +8,7 @@
 #include <functional>
 #include <memory>
 
-#include "decode/decoder.h"
+#include "decode/method.h"
 #include "decode/speculative/block_policy.h"
 #include "decode/speculative/draft_tree.h"
 #include "decode/speculative/drafter.h"
@@ -45,5 +45,8 @@ class SpeculativeDecoder final : public Decoder {
   std::vector<int> path_;
   std::vector<DraftCell> cells_;
 };
+
+// Plain and speculative decoding.
+extern const Method kAutoregressive;
 
 }  // namespace stretto

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/json.h"
 #include "engine/output/report.h"
 #include "text/text_stream.h"
 
@@ -18,26 +19,37 @@ void append(const Reply& piece, Reply& reply) {
   reply.tokens.insert(reply.tokens.end(), piece.tokens.begin(), piece.tokens.end());
 }
 
+OutputToken to_output(const Score& score, int alternatives) {
+  OutputToken token{score.token, score.logprob};
+  for (const Alternative& other : std::span(score.alternatives).first(alternatives)) {
+    if (other.token != kNoToken) token.top.push_back({other.token, other.logprob});
+  }
+  return token;
+}
+
 }  // namespace
 
-Generation::State::State(const ReplyContext& context, Request request, Prompt prompt, const ReplyOptions& reply_options,
-                         std::string id)
-    : Job(request.settings, std::move(prompt)),
-      context_(context),
-      request_(std::move(request)),
-      id_(std::move(id)),
-      parser_(context.tokenizer, context.syntax, sequence.tokens(), reply_options) {
+Generation::State::State(ReplyContext context, const PreparedRequest& prepared)
+    : Job(prepared.request.settings, prepared.prompt),
+      context_(std::move(context)),
+      request_(prepared.request),
+      parser_(context_.tokenizer, context_.syntax, sequence.tokens(), prepared.reply) {
+  stable_length = prepared.stable_length;
+  // The parsed document may hold megabytes of images, and is not needed any more.
+  request_.input = {};
+  if (request_.id) request_.id = std::make_shared<Json>(*request_.id);
   result_.prompt_token_ids.assign(sequence.tokens().begin(), sequence.tokens().end());
   result_.seed = sequence.settings().sampling.seed;
 }
 
 bool Generation::State::on_token(const Score& score, bool shown) {
-  OutputToken& token = tokens_.emplace_back(OutputToken{score.token, score.logprob});
-  for (const Alternative& other : std::span(score.alternatives).first(sequence.settings().sampling.top_logprobs)) {
-    if (other.token != kNoToken) token.top.push_back({other.token, other.logprob});
-  }
+  tokens_.push_back(to_output(score, sequence.settings().sampling.top_logprobs));
   if (shown) parser_.push(score.token, delta_);
   return !parser_.stopped();
+}
+
+void Generation::State::on_prompt_score(const Score& score) {
+  result_.prompt_logprobs.push_back(to_output(score, sequence.settings().prompt_logprobs.value_or(0)));
 }
 
 void Generation::State::on_frame(std::span<const DraftCell> cells, int step, int total_steps) {
@@ -63,7 +75,7 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
   Event event{
       {std::move(delta.content), std::move(delta.reasoning), std::move(delta.tool_calls), std::exchange(tokens_, {})},
       std::move(frame)};
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   append(event.added, result_.reply);
   if (events_.size() < kMaxEvents) {
     events_.push_back(std::move(event));
@@ -72,6 +84,8 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
     events_.back().frame = std::move(event.frame);
   }
   changed_.notify_all();
+  lock.unlock();
+  if (context_.on_change) context_.on_change(/*ended=*/false);
 }
 
 void Generation::State::on_end(const std::exception_ptr& error) {
@@ -80,14 +94,16 @@ void Generation::State::on_end(const std::exception_ptr& error) {
     parser_.finish(delta_);
     publish(std::nullopt);
     result_.finish_reason = sequence.finish_reason().value_or(FinishReason::kCancelled);
-    result_.stats = collect_statistics(*this, request_, context_.target, context_.weight_bytes + peak_cache_bytes);
+    result_.stats = collect_statistics(*this, context_.target, context_.weight_bytes + peak_cache_bytes);
   } catch (...) {
     error_ = std::current_exception();
   }
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   ended_ = true;
   ended_signal_.notify_all();
   changed_.notify_all();
+  lock.unlock();
+  if (context_.on_change) context_.on_change(/*ended=*/true);
 }
 
 std::optional<Event> Generation::State::next() {
@@ -113,7 +129,7 @@ const Result& Generation::State::result() {
   std::unique_lock lock(mutex_);
   ended_signal_.wait(lock, [this] { return ended_; });
   if (error_) std::rethrow_exception(error_);
-  if (result_.json.empty()) result_.json = result_json(result_, request_, id_);
+  if (result_.json.empty()) result_.json = result_json(result_, request_);
   return result_;
 }
 

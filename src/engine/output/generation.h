@@ -3,10 +3,11 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <mutex>
 
 #include "engine/job.h"
-#include "engine/request/request.h"
+#include "engine/request/preparation.h"
 #include "stretto/engine.h"
 #include "text/reply_parser.h"
 
@@ -18,19 +19,22 @@ struct ReplyContext {
   const ReplySyntax& syntax;
   const TargetTraits& target;
   uint64_t weight_bytes;
+  std::function<void(bool ended)> on_change;  // As in Submission.
 };
 
 class Generation::State final : public Job {
  public:
-  State(const ReplyContext& context, Request request, Prompt prompt, const ReplyOptions& reply_options, std::string id);
+  State(ReplyContext context, const PreparedRequest& prepared);
 
   // For the scheduler's thread.
   bool on_token(const Score& score, bool shown) override;
+  void on_prompt_score(const Score& score) override;
   void on_frame(std::span<const DraftCell> cells, int step, int total_steps) override;
   void on_pass() override;
   void on_end(const std::exception_ptr& error) override;
 
   // For the reader's.
+  std::span<const Token> prompt_token_ids() const { return result_.prompt_token_ids; }
   std::optional<Event> next();
   bool ready(std::chrono::milliseconds timeout);
   bool ended(std::chrono::milliseconds timeout);
@@ -41,7 +45,6 @@ class Generation::State final : public Job {
 
   ReplyContext context_;
   Request request_;
-  std::string id_;
   ReplyParser parser_;
   ReplyDelta delta_;  // Not yet published, as are the tokens.
   std::vector<OutputToken> tokens_;

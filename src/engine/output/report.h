@@ -10,10 +10,9 @@
 
 namespace stretto {
 
-std::map<std::string, Statistic> collect_statistics(const Job& job, const Request& request, const TargetTraits& target,
-                                                    size_t memory_bytes);
+// `memory_bytes` is the most that the engine held while the job ran.
+Statistics collect_statistics(const Job& job, const TargetTraits& target, size_t memory_bytes);
 
-// `id` is the JSON text of the request's id, or empty.
-std::string result_json(const Result& result, const Request& request, const std::string& id);
+std::string result_json(const Result& result, const Request& request);
 
 }  // namespace stretto

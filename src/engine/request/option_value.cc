@@ -26,7 +26,7 @@ void OptionValue::refuse(std::string_view expected) const {
   constexpr size_t kMaxShown = 60;
   std::string shown = dump_json(value_);
   if (shown.size() > kMaxShown) shown = shown.substr(0, valid_utf8_size(shown.substr(0, kMaxShown))) + "...";
-  reject("{} is {}; expected {}", name_, shown, expected);
+  reject_field(name_, "{} is {}; expected {}", name_, shown, expected);
 }
 
 void OptionValue::refuse_choice(const std::vector<std::string>& names) const { refuse("one of " + join(names, ", ")); }
@@ -75,7 +75,7 @@ std::string OptionValue::folded() const {
 std::vector<OptionValue> OptionValue::items() const {
   std::vector<OptionValue> items;
   if (!value_.is_array()) return items;
-  for (const Json& item : value_) items.emplace_back(name_, item, range_, vocab_size_);
+  for (const Json& item : value_) items.emplace_back(name_, item, range_, vocab_size_, document_);
   return items;
 }
 

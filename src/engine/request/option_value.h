@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/json_fwd.h"
+#include "base/json_ref.h"
 #include "base/token.h"
 
 namespace stretto {
@@ -25,10 +25,11 @@ struct NumberRange {
 
 class OptionValue {
  public:
-  OptionValue(std::string_view name, const Json& value, NumberRange range, int vocab_size)
-      : name_(name), value_(value), range_(range), vocab_size_(vocab_size) {}
+  OptionValue(std::string_view name, const Json& value, NumberRange range, int vocab_size, JsonRef document = nullptr)
+      : name_(name), value_(value), range_(range), vocab_size_(vocab_size), document_(std::move(document)) {}
 
   const Json& json() const { return value_; }
+  JsonRef shared() const { return {document_, &value_}; }  // For a value that stays JSON, such as a schema.
   bool is_null() const;
 
   bool boolean() const;
@@ -42,7 +43,7 @@ class OptionValue {
 
   // The items of a list, with this option's range or another; nothing if it is not a list.
   std::vector<OptionValue> items() const;
-  OptionValue within(NumberRange range) const { return {name_, value_, range, vocab_size_}; }
+  OptionValue within(NumberRange range) const { return {name_, value_, range, vocab_size_, document_}; }
 
   // Case is ignored, and `-` equals `_`. Several names may stand for one value, the first of which is the usual one.
   template <class T>
@@ -67,6 +68,7 @@ class OptionValue {
   const Json& value_;
   NumberRange range_;
   int vocab_size_;
+  JsonRef document_;
 };
 
 }  // namespace stretto

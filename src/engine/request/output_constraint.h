@@ -3,12 +3,12 @@
 
 #include <optional>
 
-#include "base/json_fwd.h"
+#include "engine/request/prompt_input.h"
 #include "grammar/reply_rules.h"
 
 namespace stretto {
 
 // Nothing if the reply is free.
-std::optional<OutputConstraint> read_output_constraint(const Json& fields);
+std::optional<OutputConstraint> read_output_constraint(const PromptInput& input);
 
 }  // namespace stretto

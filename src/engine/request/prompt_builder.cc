@@ -1,6 +1,7 @@
 #include "engine/request/prompt_builder.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -12,6 +13,8 @@
 namespace stretto {
 namespace {
 
+constexpr size_t kQuickTextBytes = 16 << 10;       // Tokenized in about a millisecond.
+constexpr size_t kAlwaysTokenizedBytes = 1 << 20;  // Up to here, an exact count is worth its small cost.
 constexpr size_t kMaxImages = 256;
 constexpr int64_t kMaxRequestPixels = 2 * kMaxImagePixels;
 
@@ -28,38 +31,69 @@ PromptBuilder::PromptBuilder(const Tokenizer& tokenizer, std::optional<ChatTempl
       chat_template_(std::move(chat_template)),
       vision_(vision),
       vocab_size_(vocab_size),
-      max_context_(max_context) {}
+      max_context_(max_context) {
+  for (Token token = 0; token < tokenizer.size(); ++token)
+    longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
+}
 
-Prompt PromptBuilder::build(const Json& fields, const Request& request) const {
-  const Json& text = member(fields, "prompt");
-  const Json& ids = member(fields, "prompt_token_ids");
-  const bool is_chat = !member(fields, "messages").is_null();
-  if (is_chat + !text.is_null() + !ids.is_null() != 1) {
+PromptBuilder PromptBuilder::without_limit() const {
+  PromptBuilder copy = *this;
+  copy.max_context_ = std::numeric_limits<int>::max();
+  return copy;
+}
+
+void reject_long_prompt(std::string_view field, const std::string& message) {
+  throw Error(ErrorKind::kInvalidArgument, message, std::string(field), ErrorCode::kContextLength);
+}
+
+// Tokenizing takes many times a text's size in memory, so a text that cannot fit is refused by its length alone.
+void PromptBuilder::check_length(std::string_view text, std::string_view field, const SlowStep& slow_step) const {
+  if (const size_t least = text.size() / longest_token_;
+      text.size() > kAlwaysTokenizedBytes && least > static_cast<size_t>(max_context_)) {
+    reject_long_prompt(
+        field, strformat("the prompt has at least {} tokens, which leaves no room for a reply in a context of {}",
+                         least, max_context_));
+  }
+  if (text.size() > kQuickTextBytes) slow_step();
+}
+
+Prompt PromptBuilder::build(const PromptInput& input, const SlowStep& slow_step) const {
+  if (!!input.messages + !!input.text + !!input.token_ids != 1) {
     reject("a request needs exactly one of messages, prompt and prompt_token_ids");
   }
-
   Prompt prompt;
-  if (is_chat) {
-    std::vector<std::string_view> image_urls;
-    prompt.tokens = encode_chat(fields, request, /*history_only=*/false, image_urls);
-    if (!image_urls.empty()) add_images(image_urls, request, prompt);
+  if (input.messages) {
+    reading_field("messages", [&] {
+      std::vector<std::string_view> image_urls;
+      prompt.tokens = encode_chat(input, /*history_only=*/false, slow_step, image_urls);
+      if (!image_urls.empty()) add_images(image_urls, input, slow_step, prompt);
+    });
+    return prompt;
+  }
+
+  const auto refuse = [](const char* name) {
+    reject_field(name, "{} applies only to messages, since a raw prompt has no template", name);
+  };
+  if (input.tools) refuse("tools");
+  if (!or_null(input.template_variables).empty()) refuse("chat_template_kwargs");
+  if (input.enable_thinking) refuse("enable_thinking");
+  if (input.token_ids) {
+    prompt.tokens = OptionValue("prompt_token_ids", *input.token_ids, {}, vocab_size_).tokens();
   } else {
-    for (const char* name : {"tools", "chat_template_kwargs", "enable_thinking"}) {
-      if (!member(fields, name).empty())
-        reject("{} applies only to messages, since a raw prompt has no template", name);
-    }
-    prompt.tokens = text.is_null()
-                        ? OptionValue("prompt_token_ids", ids, {}, vocab_size_).tokens()
-                        : tokenizer_.encode(OptionValue("prompt", text, {}, 0).string(), request.add_special_tokens);
+    if (!input.text->is_string()) OptionValue("prompt", *input.text, {}, 0).refuse("a string");
+    const auto& text = input.text->get_ref<const std::string&>();
+    check_length(text, "prompt", slow_step);
+    prompt.tokens = tokenizer_.encode(text, input.add_special_tokens);
   }
   return prompt;
 }
 
-int PromptBuilder::stable_length(const Json& fields, const Request& request, const Prompt& prompt) const {
+int PromptBuilder::stable_length(const PromptInput& input, const Prompt& prompt) const {
   const int size = static_cast<int>(prompt.tokens.size());
-  if (member(fields, "messages").is_null()) return size;
+  if (!input.messages) return size;
   std::vector<std::string_view> image_urls;
-  const std::vector<Token> history = encode_chat(fields, request, /*history_only=*/true, image_urls);
+  const std::vector<Token> history = encode_chat(
+      input, /*history_only=*/true, [] {}, image_urls);
   int length = 0;
   auto image = prompt.image_keys.begin();
   for (const Token token : history) {
@@ -74,29 +108,30 @@ int PromptBuilder::stable_length(const Json& fields, const Request& request, con
   return length;
 }
 
-std::vector<Token> PromptBuilder::encode_chat(const Json& fields, const Request& request, bool history_only,
+std::vector<Token> PromptBuilder::encode_chat(const PromptInput& input, bool history_only, const SlowStep& slow_step,
                                               std::vector<std::string_view>& image_urls) const {
   if (!chat_template_) reject("this checkpoint has no chat template, so it takes a raw prompt and not messages");
-  const Json messages = normalize_messages(member(fields, "messages"), *chat_template_, image_urls);
+  const Json messages = normalize_messages(*input.messages, *chat_template_, image_urls);
   if (!image_urls.empty() && vision_ == nullptr) reject("this model takes no images");
 
-  Json variables = member(fields, "chat_template_kwargs");
-  if (request.enable_thinking) variables["enable_thinking"] = *request.enable_thinking;
+  Json variables = or_null(input.template_variables);
+  if (input.enable_thinking) variables["enable_thinking"] = *input.enable_thinking;
   if (history_only) variables["add_generation_prompt"] = false;
-  const Json& tools = member(fields, "tools");
-  MarkedText text = chat_template_->render(messages, tools.empty() ? Json() : tools, variables);
+  MarkedText text = chat_template_->render(messages, or_null(input.tools), variables);
   if (!image_urls.empty()) text = replace_image_marks(text, tokenizer_.bytes(vision_->placeholder));
-  if (request.trust_control_tokens) text.untrusted.clear();
+  if (input.trust_control_tokens) text.untrusted.clear();
+  check_length(text.text, "messages", slow_step);
   return tokenizer_.encode(text);
 }
 
-void PromptBuilder::add_images(std::span<const std::string_view> urls, const Request& request, Prompt& prompt) const {
+void PromptBuilder::add_images(std::span<const std::string_view> urls, const PromptInput& input,
+                               const SlowStep& slow_step, Prompt& prompt) const {
   if (urls.size() > kMaxImages) reject("the request has {} images; the limit is {}", urls.size(), kMaxImages);
   if (const auto places = std::ranges::count(prompt.tokens, vision_->placeholder); places != std::ssize(urls)) {
     reject("the request has {} images, but its rendered prompt has {} places for them", urls.size(), places);
   }
   const int budget =
-      std::min(request.max_image_cells > 0 ? request.max_image_cells : vision_->max_cells, vision_->max_side_cells);
+      std::min(input.max_image_cells > 0 ? input.max_image_cells : vision_->max_cells, vision_->max_side_cells);
   std::vector<Token> tokens;
   int64_t pixels = 0;
   for (const Token token : prompt.tokens) {
@@ -105,16 +140,19 @@ void PromptBuilder::add_images(std::span<const std::string_view> urls, const Req
       continue;
     }
     if (std::ssize(tokens) >= max_context_) {
-      reject("with its images, the prompt leaves no room for a reply in a context of {}", max_context_);
+      reject_long_prompt(
+          "messages",
+          strformat("with its images, the prompt leaves no room for a reply in a context of {}", max_context_));
     }
+    slow_step();
     const Image original = decode_image(decode_data_url(urls[prompt.images.size()]));
     pixels += int64_t{original.width} * original.height;
     if (pixels > kMaxRequestPixels) reject("the request's images have more than {} pixels in all", kMaxRequestPixels);
     const ImageSize size = fit_to_budget(original.width, original.height, budget, vision_->cell_pixels);
-    prompt.images.push_back(resize_bicubic(original, size.width, size.height));
+    prompt.images.push_back(std::make_shared<Image>(resize_bicubic(original, size.width, size.height)));
     const int cells = (size.width / vision_->cell_pixels) * (size.height / vision_->cell_pixels);
     const int begin = static_cast<int>(tokens.size()) + 1;
-    prompt.image_keys.push_back({begin, begin + cells, digest(prompt.images.back())});
+    prompt.image_keys.push_back({begin, begin + cells, digest(*prompt.images.back())});
     tokens.push_back(vision_->begin);
     tokens.insert(tokens.end(), cells, vision_->placeholder);
     tokens.push_back(vision_->end);

@@ -88,6 +88,24 @@ class SelfConditioning {
   DeviceFloats zero_;
 };
 
+void read_denoiser_options(CheckpointOptions& checkpoint) {
+  const Config& generation = checkpoint.generation;
+  checkpoint.max_tokens = generation.size("max_new_tokens", 256);
+  checkpoint.unset("repetition_penalty");  // A denoiser has no penalties.
+
+  const Config sampler = generation.child("sampler_config");
+  if (const auto name = sampler.find<std::string>("_cls_name"); name && name != "EntropyBoundSamplerConfig") {
+    fail("{}: the sampler {} is not supported; expected EntropyBoundSamplerConfig", sampler.name(), *name);
+  }
+  checkpoint.copy(sampler, "entropy_bound", "entropy_bound");
+  for (const Config& from : {generation, generation.child("linear_temperature_schedule_config"),
+                             generation.child("diffusion_stopping_config")}) {
+    for (const char* key : {"max_denoising_steps", "t_min", "t_max", "stability_threshold", "confidence_threshold"}) {
+      checkpoint.copy(from, key, key);
+    }
+  }
+}
+
 class Gemma final : public Target {
  public:
   Gemma(Loader& loader, const Config& config, const Config& text, const Layout& layout)
@@ -102,6 +120,7 @@ class Gemma final : public Target {
     norm_ = loader.norm(layout.text + "norm", config_.hidden_size);
 
     if (layout.diffusion) {
+      traits_.family = {.methods = {"canvas_diffusion", "turbo_diffusion"}, .read_options = read_denoiser_options};
       traits_.canvas_length = config.size("canvas_length", 256);
       self_conditioning_.emplace(loader, layout.text + "self_conditioning.", config_);
       for (int i = 0; i < config_.layers; ++i) {

@@ -78,6 +78,21 @@ class Llama final : public Target {
   DeviceFloats norm_;
 };
 
+void read_nemotron_options(CheckpointOptions& checkpoint) {
+  checkpoint.copy(checkpoint.config, "default_generation_mode", "generation_mode");
+  for (const std::string option : {"sampler", "steps", "threshold", "min_threshold", "sampling_scaling_factor"}) {
+    checkpoint.copy(checkpoint.config, "default_diffusion_" + option, option);
+  }
+}
+
+Family nemotron_family() {
+  constexpr Token kEndOfTurn = 11;  // <|im_end|>
+  return {.methods = {"autoregressive", "masked_diffusion"},
+          .drafts_itself = true,
+          .stop_tokens = {kEndOfTurn},
+          .read_options = read_nemotron_options};
+}
+
 }  // namespace
 
 std::unique_ptr<Target> load_llama(Loader& loader, const Config& config) {
@@ -98,16 +113,18 @@ std::unique_ptr<Target> load_nemotron(Loader& loader, const Config& config, cons
          printable(paradigm));
   }
   const bool from_mlx = loader.weights.has_prefix("language_model.");
-  const Layout layout{
-      .prefix = from_mlx ? "language_model.model." : "encoder.",
-      .head = from_mlx ? "language_model.diffusion_head" : "diffusion_head",
-      .defaults = {.layers = 34,
-                   .hidden_size = 4096,
-                   .intermediate_size = 14336,
-                   .shape = {.heads = 32, .kv_heads = 8, .head_size = 128},
-                   .epsilon = 1e-5F,
-                   .default_theta = 1e6},
-      .traits = {.vocab_size = 131072, .max_context = 262144, .mask_token = config.get<int>("mask_token_id", 100)}};
+  const Layout layout{.prefix = from_mlx ? "language_model.model." : "encoder.",
+                      .head = from_mlx ? "language_model.diffusion_head" : "diffusion_head",
+                      .defaults = {.layers = 34,
+                                   .hidden_size = 4096,
+                                   .intermediate_size = 14336,
+                                   .shape = {.heads = 32, .kv_heads = 8, .head_size = 128},
+                                   .epsilon = 1e-5F,
+                                   .default_theta = 1e6},
+                      .traits = {.family = nemotron_family(),
+                                 .vocab_size = 131072,
+                                 .max_context = 262144,
+                                 .mask_token = config.get<int>("mask_token_id", 100)}};
   check_token(config, "mask_token_id", layout.traits.mask_token, config.size("vocab_size", layout.traits.vocab_size));
 
   auto model = std::make_unique<Llama>(loader, config, layout);

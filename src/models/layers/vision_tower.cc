@@ -146,6 +146,7 @@ VisionTower::VisionTower(Loader& loader, const std::string& prefix, const Config
     std_bias_ = loader.vector(tower + "std_bias", width);
     std_scale_ = loader.vector(tower + "std_scale", width);
   }
+  text_row_cost_ = 1.0 * text.layers * text.hidden_size * text.hidden_size;
   projection_ = loader.matrix(prefix + "embed_vision.embedding_projection", text.hidden_size, width);
 }
 
@@ -195,42 +196,65 @@ Rows VisionTower::embed_patches(Pass& pass, const Image& image, Rotation& rotati
   return x;
 }
 
-void VisionTower::encode(Backend& backend, const Image& image, const HiddenRows& out) const {
-  Pass pass(backend);  // For its scratch, which is large and needed only now.
+int VisionTower::layer_count() const { return static_cast<int>(layers_.size()); }
+
+VisionTower::Encoding::Encoding(const VisionTower& tower, Backend& backend, const Image& image, HiddenRows out)
+    : tower_(tower), image_(image), out_(std::move(out)), pass_(backend) {}
+
+int VisionTower::Encoding::rows_per_layer() const {
+  const double patches = out_.count() * tower_.pool_ * tower_.pool_;
+  const double width = tower_.patch_projection_->outputs();
+  return static_cast<int>(std::ceil(patches * width * width / tower_.text_row_cost_));
+}
+
+int VisionTower::Encoding::run(int layers) {
+  Backend& backend = pass_.backend;
+  const int count = std::min(layers, tower_.layer_count() - next_layer_);
   try {
-    Attention attention{.normalize_v = true, .epsilon = epsilon_};
-    const Rows x = embed_patches(pass, image, attention.rotation);
-
-    // Every patch sees every other, and each layer overwrites the keys of the one before.
-    const Rows memory = pass.scratch.f32((x.count + kPageSlots - 1) / kPageSlots,
-                                         static_cast<int>(backend.page_layer_bytes(shape_) / sizeof(float)));
-    std::vector<std::byte*> pages(memory.count);
-    for (int page = 0; page < memory.count; ++page) pages[page] = memory.slice(page, 1).data;
-    std::vector<KvRow> keys(x.count);
-    for (int patch = 0; patch < x.count; ++patch) keys[patch] = {patch, 0, x.count};
-    const KvSegment segment{x.count, pages};
-    attention.plan = backend.plan_attention(shape_, {&segment, 1}, keys);
-    for (const Layer& layer : layers_) layer.forward(pass, attention, x);
-
-    const int cells = out.count();
-    const Rows pooled = x.slice(0, cells);
-    for (int within = 1; within < pool_ * pool_; ++within) {
-      backend.combine({.a = pooled, .b = x.slice(within * cells, cells), .out = pooled});
+    if (next_layer_ == 0) {
+      x_ = tower_.embed_patches(pass_, image_, rotation_);
+      const Rows memory = pass_.scratch.f32((x_.count + kPageSlots - 1) / kPageSlots,
+                                            static_cast<int>(backend.page_layer_bytes(tower_.shape_) / sizeof(float)));
+      for (int page = 0; page < memory.count; ++page) pages_.push_back(memory.slice(page, 1).data);
     }
-    const float scale = std::sqrt(static_cast<float>(x.width)) / (pool_ * pool_);
-    backend.combine({.a = pooled, .a_scale = scale, .b = std_bias_.rows.repeated(cells), .b_scale = -1, .out = pooled});
-    if (std_scale_.rows) backend.gate({.x = pooled, .gate = std_scale_.rows.repeated(cells), .out = pooled});
 
-    std::vector<float*> targets(cells);
-    for (int cell = 0; cell < cells; ++cell) targets[cell] = out.row(cell);
-    const Rows projected = project(pass, normed_operand(pass, pooled, {}, epsilon_), *projection_);
-    backend.scatter(projected, backend.upload_input<float*>(targets), 0);
+    // Every patch sees every other, and each layer overwrites the KV of the one before.
+    std::vector<KvRow> rows(x_.count);
+    for (int patch = 0; patch < x_.count; ++patch) rows[patch] = {patch, 0, x_.count};
+    const KvSegment segment{x_.count, pages_};
+    const Attention attention{.plan = backend.plan_attention(tower_.shape_, {&segment, 1}, rows),
+                              .normalize_v = true,
+                              .epsilon = tower_.epsilon_,
+                              .rotation = rotation_};
+    for (int i = 0; i < count; ++i) tower_.layers_[next_layer_++].forward(pass_, attention, x_);
+    if (done()) project_cells();
     backend.submit();
-    backend.wait();
   } catch (...) {
     backend.abandon();
     throw;
   }
+  backend.wait();
+  return count;
+}
+
+void VisionTower::Encoding::project_cells() {
+  Backend& backend = pass_.backend;
+  const int cells = out_.count();
+  const int patches_per_cell = tower_.pool_ * tower_.pool_;
+  const Rows pooled = x_.slice(0, cells);
+  for (int within = 1; within < patches_per_cell; ++within) {
+    backend.combine({.a = pooled, .b = x_.slice(within * cells, cells), .out = pooled});
+  }
+  const float scale = std::sqrt(static_cast<float>(x_.width)) / patches_per_cell;
+  backend.combine(
+      {.a = pooled, .a_scale = scale, .b = tower_.std_bias_.rows.repeated(cells), .b_scale = -1, .out = pooled});
+  if (const Rows& gain = tower_.std_scale_.rows)
+    backend.gate({.x = pooled, .gate = gain.repeated(cells), .out = pooled});
+
+  std::vector<float*> targets(cells);
+  for (int cell = 0; cell < cells; ++cell) targets[cell] = out_.row(cell);
+  const Rows projected = project(pass_, normed_operand(pass_, pooled, {}, tower_.epsilon_), *tower_.projection_);
+  backend.scatter(projected, backend.upload_input<float*>(targets), 0);
 }
 
 }  // namespace stretto

@@ -29,17 +29,42 @@ class VisionTower {
 
   const VisionTraits& traits() const { return traits_; }
 
-  // Writes one row of `out` for each cell, in reading order. The sides of `image` are whole numbers of cells.
-  void encode(Backend& backend, const Image& image, const HiddenRows& out) const;
+  // The work on one image, which can be spread over several steps of the scheduler.
+  class Encoding {
+   public:
+    // It writes one row of `out` for each cell, in reading order. The sides of `image` are whole numbers of cells.
+    Encoding(const VisionTower& tower, Backend& backend, const Image& image, HiddenRows out);
+
+    // About how many rows of the language model's prefill cost as much as one layer of the tower.
+    int rows_per_layer() const;
+
+    // Runs up to this many more layers, and returns how many ran.
+    int run(int layers);
+    bool done() const { return next_layer_ == tower_.layer_count(); }
+
+   private:
+    void project_cells();
+
+    const VisionTower& tower_;
+    const Image& image_;
+    HiddenRows out_;
+    Pass pass_;  // For its scratch, which is large and needed only for this image.
+    Rows x_;     // [patches, width].
+    Rotation rotation_;
+    std::vector<std::byte*> pages_;
+    int next_layer_ = 0;
+  };
 
  private:
   class Layer;
 
+  int layer_count() const;
   Rows embed_patches(Pass& pass, const Image& image, Rotation& rotation) const;
 
   VisionTraits traits_;
   int patch_pixels_;
-  int pool_;  // Patches along the side of a cell.
+  int pool_;              // Patches along the side of a cell.
+  double text_row_cost_;  // Layers times width squared, of the language model.
   float epsilon_;
   AttentionShape shape_;
   std::unique_ptr<Matrix> patch_projection_;

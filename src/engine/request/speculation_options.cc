@@ -1,0 +1,105 @@
+// The options of speculative decoding, and the choice of a drafter.
+
+#include "base/error.h"
+#include "base/json.h"
+#include "decode/speculative/speculation.h"
+#include "engine/request/option_table.h"
+
+namespace stretto {
+namespace {
+
+using enum OptionType;
+using Value = const OptionValue&;
+
+constexpr OptionScope kSelfDraft{"Nemotron's linear_speculative mode",
+                                 [](const Request& r) { return r.settings.speculation.kind == DraftKind::kSelf; }};
+constexpr OptionScope kTrees{
+    "DFlash on a model without recurrent layers", [](const Request& r) {
+      return r.settings.speculation.tree_size == 0 ||
+             (r.settings.speculation.kind == DraftKind::kDflash && r.model->target.cache_layout().state_bytes == 0);
+    }};
+
+// The mode linear_speculative is ar, with the model as its own drafter.
+void resolve_mode(Request& r) {
+  r.draft.linear_speculative = r.mode == "linear_speculative" || (r.draft.linear_speculative && r.mode != "ar");
+  if (!r.draft.linear_speculative) return;
+  if (!r.model->target.traits().family.drafts_itself) {
+    reject_field("generation_mode",
+                 "generation_mode: linear_speculative needs a model that can draft for itself, such as Nemotron");
+  }
+  r.mode = kAutoregressive.mode;
+}
+
+DraftKind default_kind(const Request& r) {
+  if (r.draft.linear_speculative) return DraftKind::kSelf;
+  if (r.model->draft_model != nullptr) return r.model->draft_model->traits().kind;
+  if (r.mode == kAutoregressive.mode) return DraftKind::kNone;
+  return r.model->target.traits().family.drafts_itself ? DraftKind::kSelf : DraftKind::kNgram;
+}
+
+void resolve_drafter(Request& r) {
+  constexpr std::string_view kField = "draft_kind";
+  if (!is(r, kAutoregressive)) {
+    if (r.draft.kind.value_or(DraftKind::kNone) == DraftKind::kNone) return;
+    reject_field(kField, "draft_kind does not apply to diffusion, which verifies no drafts");
+  }
+  const DraftKind kind = r.settings.speculation.kind = r.draft.kind.value_or(default_kind(r));
+  const DraftModel* loaded = r.model->draft_model;
+  if (r.draft.linear_speculative && kind != DraftKind::kSelf) {
+    reject_field(kField,
+                 "draft_kind must be self in the linear_speculative mode; use generation_mode ar with other kinds");
+  }
+  if (kind == DraftKind::kSelf && !r.model->target.traits().family.drafts_itself) {
+    reject_field(kField, "draft_kind self needs a Nemotron diffusion model");
+  }
+  if (kind > DraftKind::kSelf && (loaded == nullptr || kind != loaded->traits().kind)) {
+    reject_field(kField, "draft_kind {} needs a draft model of that kind, and none is loaded", kind_name(kind));
+  }
+  if (const int length = r.settings.masked.block_length; kind == DraftKind::kSelf && length > kMaxDraftBlock) {
+    reject_field("block_length", "block_length is {}; speculation takes at most {}", length, kMaxDraftBlock);
+  }
+}
+
+// clang-format off
+constexpr Option kSpeculation[] = {
+  {"draft_kind", kString, "the loaded drafter's, else the checkpoint's own, else ngram", {}, kAll,
+   "none, ngram, self, dflash, eagle3 or mtp. It changes no result.",
+   [](Request& r, Value v) {
+     using enum DraftKind;
+     r.draft.kind = v.choice<DraftKind>({{"none", kNone}, {"ngram", kNgram}, {"self", kSelf}, {"dflash", kDflash},
+                                         {"eagle3", kEagle3}, {"mtp", kMtp}});
+   }},
+  {"draft_policy", kString, "auto", {}, kTokenByToken,
+   "auto sizes each block by measured cost and acceptance, fixed keeps draft_block_size, and adaptive follows "
+   "the rule that the method was published with.",
+   [](Request& r, Value v) {
+     using enum DraftPolicy;
+     r.settings.speculation.policy = v.choice<DraftPolicy>({{"auto", kAuto}, {"fixed", kFixed}, {"adaptive", kAdaptive}});
+   }},
+  {"draft_block_size", kInteger, "the drafter's", {1, kMaxDraftBlock}, kTokenByToken,
+   "The largest block: the drafts and the token before them.",
+   [](Request& r, Value v) { r.settings.speculation.block_size = v.integer(); }},
+  {"draft_tree_size", kInteger, "auto", {0, kMaxTreeNodes}, kTrees,
+   "Verify a tree of this many drafts; 0 is a chain. auto lets draft_policy auto choose by measured cost.",
+   [](Request& r, Value v) { if (v.json() != "auto") r.settings.speculation.tree_size = v.integer(); }},
+  {"draft_noise", kNumber, "by kind", kShare, kTokenByToken,
+   "How much of the model's random draws a drafter adds to its own logits. It changes no result.",
+   [](Request& r, Value v) { r.settings.speculation.noise_weight = v.number(); }},
+  {"draft_lora", kBoolean, "true", {}, kSelfDraft, "Draft with the checkpoint's LoRA, if it has one.",
+   [](Request& r, Value v) { r.settings.speculation.lora = v.boolean(); }},
+  {"draft_threshold", kNumber, "0", kShare, kSelfDraft, "Draft in as many passes as it takes to reach this confidence.",
+   [](Request& r, Value v) { r.settings.speculation.threshold = v.number(); }},
+};
+
+// mlx-vlm's names.
+constexpr Option kAliases[] = {
+  {"linear_speculative", kBoolean, "", {}, kAll, "", [](Request& r, Value v) { r.draft.linear_speculative = v.boolean(); }},
+};
+// clang-format on
+
+}  // namespace
+
+constinit const OptionGroup kSpeculationOptions{
+    "Speculation", kSpeculation, kAliases, {.before_method = resolve_mode, .after_method = resolve_drafter}};
+
+}  // namespace stretto
