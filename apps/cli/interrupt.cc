@@ -1,7 +1,11 @@
 #include "cli/interrupt.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
+
+#include "base/error.h"
 
 namespace stretto::cli {
 namespace {
@@ -14,10 +18,16 @@ constexpr std::chrono::milliseconds kEchoTime{500};
 // A signal handler can reach nothing but globals.
 std::atomic<int> deferred_signal = 0;
 std::atomic<std::chrono::steady_clock::time_point> deferred_at;
+std::atomic<int> pipe_to_waiter = -1;
 
 void end_by(int signal) {
   std::signal(signal, SIG_DFL);
   std::raise(signal);
+}
+
+// The pipe's other end is readable from then on.
+void tell_waiter() {
+  if (const int descriptor = pipe_to_waiter.exchange(-1); descriptor >= 0) close(descriptor);
 }
 
 void defer(int signal) {
@@ -25,6 +35,7 @@ void defer(int signal) {
   if (interrupted() && now - deferred_at.load() > kEchoTime) end_by(signal);
   deferred_at = now;
   deferred_signal = signal;
+  tell_waiter();
 }
 
 }  // namespace
@@ -44,6 +55,14 @@ InterruptScope::~InterruptScope() {
 }
 
 bool interrupted() { return deferred_signal != 0; }
+
+int interruption_descriptor() {
+  std::array<int, 2> ends{};
+  if (pipe(ends.data()) != 0) fail("too many files are open");
+  pipe_to_waiter = ends[1];
+  if (interrupted()) tell_waiter();
+  return ends[0];
+}
 
 bool dismiss_ctrl_c() {
   int expected = SIGINT;

@@ -19,6 +19,9 @@ class InterruptScope {
 
 bool interrupted();
 
+// A file descriptor that `poll` reports as ready from the first interruption on. A process asks for it once.
+int interruption_descriptor();
+
 // Tells whether the interruption was a Ctrl-C, and if so forgets it.
 bool dismiss_ctrl_c();
 
