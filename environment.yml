@@ -13,6 +13,8 @@ dependencies:
   - libutf8proc=2.11
   - libjpeg-turbo=3
   - libpng=1.6
+  - libwebp-base=1.6
+  - giflib=6
   - zlib
   - libedit
   - prometheus-cpp=1.3

@@ -32,8 +32,8 @@ install(FILES ${xgrammar_SOURCE_DIR}/3rdparty/dlpack/LICENSE DESTINATION ${licen
 install(FILES ${xgrammar_SOURCE_DIR}/3rdparty/picojson/picojson.h DESTINATION ${licenses}/picojson)
 
 # The notices of the libraries that are compiled in or copied, where they came from conda packages.
-foreach(package IN ITEMS cli11 cpp-httplib fmt libedit libhwy libjpeg-turbo libpng libutf8proc libzlib ncurses
-                         nlohmann_json pcre2 prometheus-cpp)
+foreach(package IN ITEMS cli11 cpp-httplib fmt giflib libedit libhwy libjpeg-turbo libpng libutf8proc libwebp-base
+                         libzlib ncurses nlohmann_json pcre2 prometheus-cpp)
   file(GLOB record ${prefix_libraries}/../conda-meta/${package}-[0-9]*.json)
   if(record)
     file(READ ${record} description)

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/spelling.h"
 #include "engine/load_options.h"
 
@@ -156,6 +157,14 @@ void add_flags(CLI::App& app, BatchCommand& command) {
   add_request_flags(app, command.request);
 }
 
+void choose_log_level(const std::string& name) {
+  if (name == "error") return set_log_level(LogLevel::kError);
+  if (name == "warning") return set_log_level(LogLevel::kWarning);
+  if (name == "info") return set_log_level(LogLevel::kInfo);
+  if (name == "debug") return set_log_level(LogLevel::kDebug);
+  reject("--log-level takes error, warning, info or debug, not '{}'", name);
+}
+
 void add_flags(CLI::App& app, ServeCommand& command) {
   server::ServerOptions& server = command.server;
   const std::string group = app.option_defaults()->get_group();
@@ -173,6 +182,8 @@ void add_flags(CLI::App& app, ServeCommand& command) {
   add_verbatim(app, "--allow-host", "A name that the server is reached by; may be repeated",
                [&server](std::string host) { server.access.hosts.push_back(std::move(host)); })
       ->type_name("NAME");
+  add_verbatim(app, "--log-level", "error, warning, info (default: a line for each request) or debug", choose_log_level)
+      ->type_name("LEVEL");
   app.add_option("--served-model-name", server.model_name, "The model's name in replies");
   add_count(app, "--max-queue", server.max_queue, 1,
             strformat("How many requests may wait; more get a 429 (default: {})", server.max_queue), group);

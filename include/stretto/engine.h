@@ -77,6 +77,7 @@ struct EngineLoad {
   uint64_t cache_bytes_limit = 0;
   uint64_t cache_bytes_used = 0;    // By requests and the prefix cache together.
   uint64_t cache_bytes_prefix = 0;  // What emptying the prefix cache would leave free, when no request runs.
+  std::string failure;              // Why the device can run no more passes; empty while it can.
 };
 
 // A submitted request. Destroying it cancels the request. One thread may read it while any other cancels.

@@ -21,6 +21,8 @@ struct DeviceProperties {
   std::string description;          // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
   Element operand = Element::kF32;  // The type that matmuls read.
   int prefill_rows = 0;             // The rows in a pass at which its matmuls are about as efficient as they get.
+  int mixed_prefill_rows = 0;       // The rows of prefill that a decoding pass takes on for a few times its own cost.
+  int parallel = 0;                 // The decoding requests beyond which a pass gives hardly more tokens a second.
   double cache_share = 0;           // How much of the memory that is free after loading the KV cache may take.
 };
 

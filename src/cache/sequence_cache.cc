@@ -29,6 +29,17 @@ size_t CacheLayout::bytes(int length) const {
   return total;
 }
 
+size_t CacheLayout::peak_bytes(int length, int rows) const {
+  size_t total = state_bytes;
+  for (const PageGroup& group : groups) {
+    // A window may begin and end in the middle of a page.
+    const int in_window = (group.window + kSlidingSlack + rows) / kPageSlots + 2;
+    const int all = length / kPageSlots + 1;
+    total += group.page_bytes * (group.window == 0 ? all : std::min(all, in_window));
+  }
+  return total;
+}
+
 SequenceCache::SequenceCache(const CacheLayout& layout, CachePool& pool)
     : layout_(&layout), pool_(&pool), groups_(layout.groups.size()) {}
 

@@ -27,6 +27,9 @@ struct CacheLayout {
 
   // What a sequence of this length holds between passes.
   size_t bytes(int length) const;
+
+  // The most that it holds on its way there, in passes of up to `rows` rows.
+  size_t peak_bytes(int length, int rows) const;
 };
 
 // Pages indexed by position. Slots below `length` are committed and the others are scratch, so rolling a draft back is

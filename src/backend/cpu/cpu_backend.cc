@@ -53,6 +53,8 @@ DeviceProperties describe(const Machine& machine) {
   return {.description = strformat("CPU ({}, {} thread{})", name, threads, threads == 1 ? "" : "s"),
           .operand = Element::kF32,
           .prefill_rows = 512,
+          .mixed_prefill_rows = 32,
+          .parallel = 16,
           .cache_share = 0.6};
 }
 

@@ -23,7 +23,12 @@ class CudaBackend final : public Backend {
  public:
   // The memory that the cache leaves is for activations and logits.
   CudaBackend(cuda::Device device, bool profile)
-      : properties_{.description = device.name, .operand = Element::kBf16, .prefill_rows = 2048, .cache_share = 0.85},
+      : properties_{.description = device.name,
+                    .operand = Element::kBf16,
+                    .prefill_rows = 2048,
+                    .mixed_prefill_rows = 512,
+                    .parallel = 256,
+                    .cache_share = 0.85},
         queue_(std::move(device), profile) {}
 
   const DeviceProperties& properties() const override { return properties_; }
