@@ -1,32 +1,71 @@
 #include "models/registry.h"
 
+#include <algorithm>
+#include <string>
+#include <vector>
+
 #include "base/error.h"
 #include "checkpoint/names.h"
 #include "models/config_limits.h"
 #include "models/drafters/registry.h"
 #include "models/families/gemma.h"
 #include "models/families/llama.h"
+#include "models/families/nemotron.h"
 #include "models/families/qwen3_5.h"
 
 namespace stretto {
+namespace {
+
+struct ModelType {
+  std::string_view name;  // `model_type` in config.json.
+  std::unique_ptr<Target> (*load)(Loader& loader, const Config& config, const std::filesystem::path& folder);
+};
+
+// Adapts the loader of a family that needs no files beyond its config and weights.
+template <auto load>
+std::unique_ptr<Target> from_weights(Loader& loader, const Config& config, const std::filesystem::path& /*folder*/) {
+  return load(loader, config);
+}
+
+constexpr ModelType kModelTypes[] = {
+    {"diffusion_gemma", from_weights<load_diffusion_gemma>},
+    {"gemma4", from_weights<load_gemma4>},
+    {"gemma4_text", from_weights<load_gemma4>},
+    {"llama", from_weights<load_llama>},
+    {"ministral", from_weights<load_mistral>},
+    {"ministral3", from_weights<load_mistral>},
+    {"mistral", from_weights<load_mistral>},
+    {"mistral3", from_weights<load_mistral>},
+    {"nemotron_labs_diffusion", load_nemotron},
+    {"qwen2", from_weights<load_qwen2>},
+    {"qwen3", from_weights<load_qwen3>},
+    {"qwen3_5", from_weights<load_qwen3_5>},
+    {"qwen3_5_moe", from_weights<load_qwen3_5>},
+    {"qwen3_5_moe_text", from_weights<load_qwen3_5>},
+    {"qwen3_5_text", from_weights<load_qwen3_5>},
+    {"qwen3_moe", from_weights<load_qwen3>},
+    {"smollm3", from_weights<load_smollm3>},
+};
+
+}  // namespace
 
 std::unique_ptr<Target> load_target(Loader& loader, const Config& config, const std::filesystem::path& folder) {
-  if (is_drafter(config))
+  if (is_drafter(config)) {
     reject("this checkpoint is a drafter: give it as the draft model, beside the model it was made for");
-  const auto type = config.get<std::string>("model_type");
-  check_limits(config);
-  if (type == "llama") return load_llama(loader, config);
-  if (type == "qwen3" || type == "qwen3_moe") return load_qwen3(loader, config);
-  if (type == "nemotron_labs_diffusion") return load_nemotron(loader, config, folder);
-  if (type == "qwen3_5" || type == "qwen3_5_text" || type == "qwen3_5_moe" || type == "qwen3_5_moe_text") {
-    return load_qwen3_5(loader, config);
   }
-  if (type == "gemma4" || type == "gemma4_text") return load_gemma4(loader, config);
-  if (type == "diffusion_gemma") return load_diffusion_gemma(loader, config);
-  fail(
-      "{}: model_type '{}' is not supported; expected llama, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe, gemma4, "
-      "diffusion_gemma or nemotron_labs_diffusion",
-      config.name(), printable(type));
+  const auto name = config.get<std::string>("model_type");
+  const auto* type = std::ranges::find(kModelTypes, name, &ModelType::name);
+  if (type == std::end(kModelTypes)) {
+    std::vector<std::string> names;
+    for (const ModelType& known : kModelTypes) {
+      if (!known.name.ends_with("_text")) names.emplace_back(known.name);
+    }
+    fail("{}: model_type '{}' is not supported; expected one of {}", config.name(), printable(name), join(names, ", "));
+  }
+  check_limits(config);
+  return type->load(loader, config, folder);
 }
+
+std::vector<std::string> adapter_folders() { return {kNemotronLoraFolder}; }
 
 }  // namespace stretto

@@ -3,6 +3,8 @@
 
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "checkpoint/config.h"
 #include "models/target.h"
@@ -12,5 +14,8 @@ namespace stretto {
 
 // `folder` is where the checkpoint's further files are; empty if it has none.
 std::unique_ptr<Target> load_target(Loader& loader, const Config& config, const std::filesystem::path& folder);
+
+// The sub-folders of a checkpoint in which some family looks for a LoRA.
+std::vector<std::string> adapter_folders();
 
 }  // namespace stretto

@@ -67,16 +67,64 @@ def check(reference, batch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_llama_3_with_biases_in_shards(reference, check, models, tmp_path, dtype):
-    config = reference.transformers.LlamaConfig(**SMALL, attention_bias=True, rope_parameters=dict(LLAMA3_ROPE))
+    config = reference.transformers.LlamaConfig(
+        **SMALL, attention_bias=True, mlp_bias=True, rope_parameters=dict(LLAMA3_ROPE)
+    )
     model = reference.random_model(reference.transformers.LlamaForCausalLM, config)
     reference.save(model, tmp_path, models / "qwen3", getattr(reference.torch, dtype), max_shard_size="400KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     check(model, tmp_path)
 
 
-def test_sizes_that_fill_no_tile(reference, check, models, tmp_path):
+WINDOW = {"sliding_window": 24}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+MINISTRAL3_ROPE = YARN | {"original_max_position_embeddings": 64, "factor": 64.0, "llama_4_scaling_beta": 0.1}
+LLAMA_LIKE = {
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2_sliding": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+    "qwen3_sliding": ("qwen3", WINDOW | {"use_sliding_window": True, "max_window_layers": 3}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral_sliding": ("mistral", WINDOW),
+    "ministral": ("ministral", WINDOW | ALTERNATING),
+    "ministral3": ("ministral3", {"rope_parameters": MINISTRAL3_ROPE | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "smollm3_sliding": (
+        "smollm3",
+        WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 3, "pad_token_id": 0},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LLAMA_LIKE)
+def test_llama_like_families(reference, check, models, tmp_path, name):
+    """Each runs as transformers saves it, and without the lists that it derives, which older files lack."""
+    model_type, keys = LLAMA_LIKE[name]
+    config = reference.transformers.AutoConfig.for_model(model_type, **SMALL, **keys)
+    model = reference.random_model(reference.transformers.AutoModelForCausalLM.from_config, config)
+    check(model, reference.save(model, tmp_path, models / "qwen3"))
+
+    file = tmp_path / "config.json"
+    saved = json.loads(file.read_text())
+    if derived := ({"layer_types", "no_rope_layers"} & saved.keys()) - keys.keys():
+        file.write_text(json.dumps({key: saved[key] for key in saved.keys() - derived}))
+        check(model, tmp_path)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_ministral3_beside_a_vision_tower(reference, check, models, tmp_path, tied):
+    config = reference.transformers.Mistral3Config(
+        text_config=SMALL | {"model_type": "ministral3", "rope_parameters": dict(MINISTRAL3_ROPE)},
+        vision_config={"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2},
+        tie_word_embeddings=tied,
+    )
+    model = reference.random_model(reference.transformers.Mistral3ForConditionalGeneration, config)
+    check(model, reference.save(model, tmp_path, models / "qwen3", save_original_format=tied))
+
+
+@pytest.mark.parametrize("mlp_bias", [False, True])
+def test_sizes_that_fill_no_tile(reference, check, models, tmp_path, mlp_bias):
     odd = {"vocab_size": 1031, "hidden_size": 102, "intermediate_size": 149, "num_attention_heads": 6, "head_dim": 24}
-    config = reference.transformers.LlamaConfig(**SMALL | odd)
+    config = reference.transformers.LlamaConfig(**SMALL | odd, mlp_bias=mlp_bias)
     model = reference.random_model(reference.transformers.LlamaForCausalLM, config)
     check(model, reference.save(model, tmp_path, models / "qwen3"))
 

@@ -1,19 +1,22 @@
-// Llama, Qwen3, Qwen3-MoE and Nemotron-Labs-Diffusion: one stack of LlamaLayer under different names.
+// The families that differ from Llama only in their defaults and in a few switches of LlamaStack.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 
 #include "checkpoint/config.h"
-#include "models/target.h"
-#include "runtime/loader.h"
+#include "models/families/llama_stack.h"
 
 namespace stretto {
 
 std::unique_ptr<Target> load_llama(Loader& loader, const Config& config);
+std::unique_ptr<Target> load_qwen2(Loader& loader, const Config& config);
 std::unique_ptr<Target> load_qwen3(Loader& loader, const Config& config);
+std::unique_ptr<Target> load_smollm3(Loader& loader, const Config& config);
 
-// With the draft LoRA in `folder`/linear_spec_lora, if there is one.
-std::unique_ptr<Target> load_nemotron(Loader& loader, const Config& config, const std::filesystem::path& folder);
+// Mistral, Ministral and Ministral 3, alone or as the language model of a `mistral3` checkpoint.
+std::unique_ptr<Target> load_mistral(Loader& loader, const Config& config);
+
+// Qwen3 or Qwen3-MoE, for the families that keep its layers.
+LlamaStackSpec read_qwen3_spec(const Config& config);
 
 }  // namespace stretto

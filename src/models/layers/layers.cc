@@ -7,8 +7,12 @@
 namespace stretto {
 namespace {
 
-// The biases of stacked projections, with zeros for one that has none.
+// The biases of stacked projections, with zeros for one that has none. Absent if the files hold none of them.
 DeviceFloats load_bias(Loader& loader, const std::vector<std::pair<std::string, int>>& modules) {
+  const auto lacks_bias = [&](const auto& module) {
+    return loader.weights.has_prefix(module.first + ".") && !loader.weights.has(module.first + ".bias");
+  };
+  if (std::ranges::all_of(modules, lacks_bias)) return {};
   std::vector<float> stacked;
   for (const auto& [module, size] : modules) {
     const std::string tensor = module + ".bias";
@@ -109,13 +113,13 @@ std::string find_prefix(const Weights& weights, std::initializer_list<const char
 }
 
 Rows Linear::forward(Pass& pass, const Rows& x) const {
-  const Rows out = project(pass, x, *weights);
-  if (bias.rows) pass.backend.combine({.a = out, .b = bias.rows.repeated(out.count), .out = out});
+  const Rows out = pass.scratch.f32(x.count, weights->outputs());
+  forward(pass, x, out, /*accumulate=*/false);
   return out;
 }
 
-void Linear::add_to(Pass& pass, const Rows& x, const Rows& out) const {
-  pass.backend.matmul({.x = x, .weights = weights.get(), .out = out, .accumulate = true});
+void Linear::forward(Pass& pass, const Rows& x, const Rows& out, bool accumulate) const {
+  pass.backend.matmul({.x = x, .weights = weights.get(), .out = out, .accumulate = accumulate});
   if (bias.rows) pass.backend.combine({.a = out, .b = bias.rows.repeated(out.count), .out = out});
 }
 
@@ -145,6 +149,8 @@ SelfAttention::SelfAttention(Loader& loader, const std::string& prefix, const At
   std::vector<std::pair<std::string, int>> modules = {{prefix + "q_proj", options.output_gate ? 2 * q_size_ : q_size_}};
   if (options.own_kv) modules.emplace_back(prefix + "k_proj", kv_size_);
   if (options.own_kv && !options.k_is_v) modules.emplace_back(prefix + "v_proj", kv_size_);
+  const AttentionNames& names = options.names;
+  if (names.fused_qkv != nullptr) modules = {{prefix + names.fused_qkv, q_size_ + 2 * kv_size_}};
 
   MatrixSource qkv;
   for (const auto& [module, size] : modules)
@@ -160,14 +166,14 @@ SelfAttention::SelfAttention(Loader& loader, const std::string& prefix, const At
     }
   }
   qkv_.weights = loader.matrix(qkv);
-  o_proj_.weights = loader.matrix(prefix + "o_proj", options.output_size, q_size_);
+  o_proj_.weights = loader.matrix(prefix + names.o_proj, options.output_size, q_size_);
   if (options.bias) {
     qkv_.bias = load_bias(loader, modules);
-    o_proj_.bias = load_bias(loader, {{prefix + "o_proj", options.output_size}});
+    o_proj_.bias = load_bias(loader, {{prefix + names.o_proj, options.output_size}});
   }
   if (options.qk_norm) {
-    q_norm_ = loader.norm(prefix + "q_norm", shape.head_size, options.norm_offset);
-    if (options.own_kv) k_norm_ = loader.norm(prefix + "k_norm", shape.head_size, options.norm_offset);
+    q_norm_ = loader.norm(prefix + names.q_norm, shape.head_size, options.norm_offset);
+    if (options.own_kv) k_norm_ = loader.norm(prefix + names.k_norm, shape.head_size, options.norm_offset);
   }
 }
 
@@ -200,16 +206,34 @@ Rows SelfAttention::attend(Pass& pass, const Attention& shared, const Rows& qkv)
   return op.out;
 }
 
-Mlp::Mlp(Loader& loader, const std::string& prefix, int hidden_size, int intermediate_size, Activation activation) {
-  const ExpertSource source = read_mlp(loader.weights, prefix, hidden_size, intermediate_size, activation);
-  gate_up_ = loader.matrix(source.gate_up);
-  down_ = loader.matrix(source.down);
+Mlp::Mlp(Loader& loader, const std::string& prefix, int hidden_size, int intermediate_size, Activation activation,
+         bool bias)
+    : activation_(activation) {
+  ExpertSource source = read_mlp(loader.weights, prefix, hidden_size, intermediate_size, activation);
+  if (bias) {
+    gate_up_.bias =
+        load_bias(loader, {{prefix + "gate_proj", intermediate_size}, {prefix + "up_proj", intermediate_size}});
+    down_.bias = load_bias(loader, {{prefix + "down_proj", hidden_size}});
+  }
+  if (gate_up_.bias.rows.width > 0) {
+    source.gate_up = {.parts = {source.gate_up.gate_parts.front(), source.gate_up.parts.front()}};
+  }
+  gate_up_.weights = loader.matrix(source.gate_up);
+  down_.weights = loader.matrix(source.down);
 }
 
 void Mlp::forward(Pass& pass, const Rows& x, const Rows& out, bool accumulate) const {
   const Scratch::Scope scope(pass.scratch);
-  const Rows inner = project_to_operand(pass, x, *gate_up_);
-  pass.backend.matmul({.x = inner, .weights = down_.get(), .out = out, .accumulate = accumulate});
+  const int width = down_.weights->inputs();
+  const Rows inner = pass.scratch.operand(x.count, width);
+  if (gate_up_.bias.rows) {
+    const Rows both = gate_up_.forward(pass, x);
+    pass.backend.gate(
+        {.x = both.columns(width, width), .gate = both.columns(0, width), .activation = activation_, .out = inner});
+  } else {
+    gate_up_.forward(pass, x, inner, /*accumulate=*/false);
+  }
+  down_.forward(pass, inner, out, accumulate);
 }
 
 std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& parent, int count, int hidden_size,

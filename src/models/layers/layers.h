@@ -38,8 +38,9 @@ struct Linear {
   std::unique_ptr<Matrix> weights;
   DeviceFloats bias;  // Optional.
 
-  Rows forward(Pass& pass, const Rows& x) const;
-  void add_to(Pass& pass, const Rows& x, const Rows& out) const;
+  Rows forward(Pass& pass, const Rows& x) const;  // Into new F32 rows.
+  void forward(Pass& pass, const Rows& x, const Rows& out, bool accumulate) const;
+  void add_to(Pass& pass, const Rows& x, const Rows& out) const { forward(pass, x, out, /*accumulate=*/true); }
 };
 
 // What the layers of one kind have in common, and its part of a pass.
@@ -65,6 +66,14 @@ class AttentionKind {
   float epsilon_;
 };
 
+// What a checkpoint calls the modules of its attention.
+struct AttentionNames {
+  const char* fused_qkv = nullptr;  // One matrix of all q rows, then k, then v, in place of q_proj, k_proj and v_proj.
+  const char* o_proj = "o_proj";
+  const char* q_norm = "q_norm";
+  const char* k_norm = "k_norm";
+};
+
 struct SelfAttentionOptions {
   int input_size = 0;
   int output_size = 0;
@@ -75,6 +84,7 @@ struct SelfAttentionOptions {
   bool own_kv = true;        // Gemma 4: or else it reads the keys and values of another layer.
   bool k_is_v = false;       // Gemma 4: there is no v_proj.
   bool normalize_v = false;  // Gemma 4.
+  AttentionNames names;
 };
 
 class SelfAttention {
@@ -109,13 +119,15 @@ class SelfAttention {
 // down(activation(gate . x) * (up . x)).
 class Mlp {
  public:
-  Mlp(Loader& loader, const std::string& prefix, int hidden_size, int intermediate_size, Activation activation);
+  Mlp(Loader& loader, const std::string& prefix, int hidden_size, int intermediate_size, Activation activation,
+      bool bias = false);
 
   void forward(Pass& pass, const Rows& x, const Rows& out, bool accumulate) const;
 
  private:
-  std::unique_ptr<Matrix> gate_up_;
-  std::unique_ptr<Matrix> down_;
+  Activation activation_;
+  Linear gate_up_;  // Gated. With biases, which must come before the activation, it is plain: [gate | up].
+  Linear down_;
 };
 
 // From `<parent>experts.`, as stacks or as a module for each expert, or from the stacks of an MLX conversion.

@@ -23,11 +23,12 @@ LlamaConfig LlamaConfig::read(const Config& config, const LlamaConfig& defaults)
   result.shape = checked_attention_shape(config, heads, kv_heads, head_size);
   result.attention.input_size = result.attention.output_size = result.hidden_size;
   result.attention.bias = config.get<bool>("attention_bias", false);
-  if (config.get<bool>("mlp_bias", false)) fail("{}: mlp_bias is not supported", config.name());
+  result.mlp_bias = config.get<bool>("mlp_bias", false);
   if (result.attention.bias && result.attention.output_gate) fail("{}: attention_bias is not supported", config.name());
 
   const char* experts_key = config.has("num_experts") ? "num_experts" : "num_local_experts";
   if (config.get<int>(experts_key, 0) != 0) {
+    if (result.mlp_bias) fail("{}: mlp_bias is not supported with experts", config.name());
     result.experts = config.size(experts_key);
     result.experts_per_token = checked_experts_per_token(config, "num_experts_per_tok", result.experts);
     result.expert_size = config.size("moe_intermediate_size");
@@ -50,7 +51,7 @@ FeedForward::FeedForward(Loader& loader, const std::string& prefix, const LlamaC
       norm_(loader.norm(prefix + "post_attention_layernorm", config.hidden_size, config.attention.norm_offset)) {
   const std::string mlp = prefix + "mlp.";
   if (!sparse) {
-    mlp_.emplace(loader, mlp, config.hidden_size, config.intermediate_size, config.activation);
+    mlp_.emplace(loader, mlp, config.hidden_size, config.intermediate_size, config.activation, config.mlp_bias);
     return;
   }
   router_ = loader.matrix(mlp + "gate", config.experts, config.hidden_size);
@@ -83,7 +84,7 @@ LlamaLayer::LlamaLayer(Loader& loader, const std::string& prefix, const LlamaCon
                        bool sparse)
     : epsilon(config.epsilon),
       input_norm(loader.norm(prefix + "input_layernorm", config.hidden_size, config.attention.norm_offset)),
-      attention(loader, prefix + "self_attn.", config.shape, layer_offset, config.attention),
+      attention(loader, prefix + config.attention_module, config.shape, layer_offset, config.attention),
       feed_forward(loader, prefix, config, sparse) {}
 
 void LlamaLayer::forward(Pass& pass, const Attention& shared, const Rows& x) const {

@@ -1,4 +1,4 @@
-// The pre-norm transformer layer of Llama, which Qwen, Nemotron and most drafters use too.
+// The pre-norm transformer layer of Llama, which Qwen, Mistral, Nemotron and most drafters use too.
 #pragma once
 
 #include <optional>
@@ -18,6 +18,8 @@ struct LlamaConfig {
   double default_rotary_share = 1;
   Activation activation = Activation::kSilu;
   SelfAttentionOptions attention;
+  const char* attention_module = "self_attn.";
+  bool mlp_bias = false;
 
   // Of the sparse layers, if any.
   int experts = 0;

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "checkpoint/names.h"
 
 namespace stretto {
@@ -30,9 +31,13 @@ void scale_llama3(const Config& parameters, double factor, std::vector<double>& 
   }
 }
 
+int yarn_original_length(const Config& config, const Config& parameters) {
+  return parameters.size("original_max_position_embeddings", config.size("max_position_embeddings", 4096));
+}
+
 // YaRN (arXiv 2309.00071) does the same by pair index. Returns the magnitude of its rotation.
-double scale_yarn(const Config& parameters, double factor, double theta, std::vector<double>& frequencies) {
-  const int original_length = parameters.size("original_max_position_embeddings", 4096);
+double scale_yarn(const Config& parameters, int original_length, double factor, double theta,
+                  std::vector<double>& frequencies) {
   const double dimensions = 2.0 * frequencies.size();
   const auto pair_with_turns = [&](double turns) {
     return dimensions * std::log(original_length / (turns * kTurn)) / (2 * std::log(theta));
@@ -56,10 +61,30 @@ double scale_yarn(const Config& parameters, double factor, double theta, std::ve
                                                         gain(parameters.get<double>("mscale_all_dim", 0)));
 }
 
+std::string rope_type(const Config& parameters) {
+  return parameters.get<std::string>("type", parameters.get<std::string>("rope_type", "default"));
+}
+
 }  // namespace
 
 Config rope_parameters(const Config& config) {
-  return config.child(config.has("rope_parameters") ? "rope_parameters" : "rope_scaling");
+  if (!config.has("rope_parameters")) return config.child("rope_scaling");
+  const Config parameters = config.child("rope_parameters");
+  if (rope_type(parameters) != "default" || rope_type(config.child("rope_scaling")) == "default") return parameters;
+  // Model cards say to add `rope_scaling` for long contexts, and people add it to files that have the newer key.
+  Json merged = parameters.json();
+  merged.erase("type");
+  merged.update(config.child("rope_scaling").json());
+  return Config::parse(dump_json(merged), config.name() + ": rope_scaling");
+}
+
+int read_context_length(const Config& config, int fallback) {
+  constexpr double kLongest = 1 << 24;  // Beyond it, F32 cannot tell positions apart.
+  const int length = config.size("max_position_embeddings", fallback);
+  const Config parameters = rope_parameters(config);
+  if (rope_type(parameters) != "yarn") return length;
+  const double stretched = yarn_original_length(config, parameters) * positive(parameters, "factor", 1);
+  return std::max(length, static_cast<int>(std::min(stretched, kLongest)));
 }
 
 double read_rope_theta(const Config& config, const Config& parameters, double fallback) {
@@ -70,7 +95,7 @@ double read_rope_theta(const Config& config, const Config& parameters, double fa
 
 RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta,
                        double default_share) {
-  const auto type = parameters.get<std::string>("type", parameters.get<std::string>("rope_type", "default"));
+  const std::string type = rope_type(parameters);
   const double theta = read_rope_theta(config, parameters, default_theta);
   const double share =
       positive(parameters, "partial_rotary_factor", positive(config, "partial_rotary_factor", default_share));
@@ -88,7 +113,7 @@ RopeSettings read_rope(const Config& config, const Config& parameters, int head_
   } else if (type == "llama3") {
     scale_llama3(parameters, factor, frequencies);
   } else if (type == "yarn") {
-    rope.magnitude = scale_yarn(parameters, factor, theta, frequencies);
+    rope.magnitude = scale_yarn(parameters, yarn_original_length(config, parameters), factor, theta, frequencies);
   } else if (type != "default") {
     fail("{}: RoPE type '{}' is not supported; expected default, linear, llama3, yarn or proportional", config.name(),
          printable(type));

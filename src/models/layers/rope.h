@@ -22,6 +22,9 @@ struct RopeSettings {
 // `rope_parameters`, or the older `rope_scaling`; empty for neither.
 Config rope_parameters(const Config& config);
 
+// The tokens that the model can attend over: `max_position_embeddings`, or as many more as YaRN stretches it to.
+int read_context_length(const Config& config, int fallback);
+
 // `config` supplies what `parameters` lacks, as old files keep `rope_theta` at the top.
 double read_rope_theta(const Config& config, const Config& parameters, double fallback);
 RopeSettings read_rope(const Config& config, const Config& parameters, int head_size, double default_theta,
