@@ -7,7 +7,6 @@
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/matmul/experts.h"
 #include "backend/cuda/matmul/matmul.h"
-#include "backend/cuda/matmul/repack.h"
 #include "backend/cuda/ops/delta_net.h"
 #include "backend/cuda/ops/route.h"
 #include "backend/cuda/ops/row_ops.h"
@@ -46,18 +45,15 @@ class CudaBackend final : public Backend {
     if (bytes > 0) complete(cudaMemsetAsync(device, 0, bytes, queue_.stream()), "clear memory");
   }
 
-  std::unique_ptr<Matrix> load(const MatrixSource& source) override {
-    const MatrixSource* const sources[] = {&source};
-    cuda::PackedWeights weights = cuda::repack(queue_, sources);
-    weights.matrix.splits = cuda::choose_splits(queue_.device(), weights.matrix);
-    return std::make_unique<cuda::DeviceMatrix>(std::move(weights));
-  }
+  std::unique_ptr<Matrix> load(const MatrixSource& source) override { return cuda::load_matrix(queue_, source); }
 
   std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) override {
     return cuda::load_experts(queue_, experts);
   }
 
-  size_t page_layer_bytes(const AttentionShape& shape) const override { return cuda::page_layer_bytes(shape); }
+  size_t page_layer_bytes(const AttentionShape& shape) const override {
+    return cuda::page_layer_bytes(queue_.device(), shape);
+  }
   size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override { return cuda::delta_net_layer_bytes(shape); }
 
   const std::byte* upload_input_bytes(std::span<const std::byte> host) override { return queue_.upload_input(host); }
@@ -125,11 +121,12 @@ bool cuda_available() {
   }
 }
 
-std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& /*options*/) {
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
   const bool portable = switched_on("STRETTO_CUDA_KERNELS", "sm80");
   const bool profile = switched_on("STRETTO_CUDA_PROFILE", "1");
   cuda::Device device = cuda::find_device(portable);
   device.racecheck = switched_on("STRETTO_CUDA_RACECHECK", "1");
+  cuda::apply_options(options, device);
   return std::make_unique<CudaBackend>(std::move(device), profile);
 }
 
