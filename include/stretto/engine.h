@@ -65,6 +65,8 @@ struct ModelInfo {
   uint64_t weight_bytes = 0;
   uint64_t cache_bytes_per_token = 0;  // Sliding layers included, though they keep only their window.
   int parallel = 0;                    // How many requests run at once; 0 for a model that is not loaded.
+  uint64_t free_bytes = 0;             // What the device has free for the model; 0 for a model that is loaded.
+  bool fits = true;                    // Whether that holds the weights and a KV cache for the context.
 };
 
 std::string to_json(const ModelInfo& info);
@@ -135,7 +137,8 @@ class Engine {
   std::unique_ptr<Parts> parts_;
 };
 
-// What Engine::info would say of the model alone, without fetching or loading the weights.
+// What Engine::info would say, without fetching or loading the weights. Throws if the model or its drafter would be
+// refused, except for a lack of memory.
 ModelInfo inspect(const EngineOptions& options);
 
 // Writes options.model, quantized as options.quantize says, to a new folder in a published layout.

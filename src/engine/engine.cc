@@ -53,7 +53,9 @@ std::string to_json(const ModelInfo& info) {
                     {"parameters", info.parameters},
                     {"weight_bytes", info.weight_bytes},
                     {"cache_bytes_per_token", info.cache_bytes_per_token},
-                    {"parallel", info.parallel}});
+                    {"parallel", info.parallel},
+                    {"free_bytes", info.free_bytes},
+                    {"fits", info.fits}});
 }
 
 std::string_view version() { return STRETTO_VERSION; }

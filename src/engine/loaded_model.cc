@@ -16,9 +16,37 @@ constexpr size_t kActivationBytes = size_t{1} << 30;
 // recurrent states and drafters' features.
 constexpr double kLongestSequenceShare = 0.8;
 
-MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits) {
+LoadedModel build_model(std::unique_ptr<Backend> backend, ModelSource& target, ModelSource* drafter, bool dry_run) {
+  LoadedModel model{std::move(backend)};
+  Loader loader(*model.backend, *target.weights, model.totals, dry_run);
+  model.target = load_target(loader, target.config, target.folder);
+  if (drafter != nullptr) {
+    Loader draft_loader = loader.reading(*drafter->weights);
+    model.drafter = load_drafter(draft_loader, drafter->config, *model.target);
+    drafter->weights->check_all_used();
+    target.weights->skip([](std::string_view tensor) { return tensor.starts_with("mtp."); });
+  } else {
+    model.drafter = load_own_drafter(loader, target.config, *model.target);
+  }
+  target.weights->check_all_used();
+  return model;
+}
+
+}  // namespace
+
+size_t LoadedModel::cache_bytes_per_token(bool count_sliding) const {
+  size_t page_bytes = 0;
+  for (const Model* model : std::initializer_list<const Model*>{target.get(), drafter.get()}) {
+    if (model == nullptr) continue;
+    for (const PageGroup& group : model->cache_layout().groups) {
+      if (count_sliding || group.window == 0) page_bytes += group.page_bytes;
+    }
+  }
+  return page_bytes / kPageSlots;
+}
+
+MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits, size_t available) {
   const DeviceProperties& device = model.backend->properties();
-  const size_t available = model.backend->available_bytes();
   const size_t spare = available - std::min(available / 2, kActivationBytes);
   if (limits.cache_bytes > available) {
     fail("too little memory: a KV cache of {} was asked for, and {} is left", format_bytes(limits.cache_bytes),
@@ -44,35 +72,15 @@ MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits) {
   return plan;
 }
 
-}  // namespace
-
-size_t LoadedModel::cache_bytes_per_token(bool count_sliding) const {
-  size_t page_bytes = 0;
-  for (const Model* model : std::initializer_list<const Model*>{target.get(), drafter.get()}) {
-    if (model == nullptr) continue;
-    for (const PageGroup& group : model->cache_layout().groups) {
-      if (count_sliding || group.window == 0) page_bytes += group.page_bytes;
-    }
-  }
-  return page_bytes / kPageSlots;
-}
-
 LoadedModel load_model(std::unique_ptr<Backend> backend, ModelSource& target, ModelSource* drafter,
                        const MemoryLimits& limits) {
-  LoadedModel model{std::move(backend)};
-  Loader loader(*model.backend, *target.weights, model.totals);
-  model.target = load_target(loader, target.config, target.folder);
-  if (drafter != nullptr) {
-    Loader draft_loader = loader.reading(*drafter->weights);
-    model.drafter = load_drafter(draft_loader, drafter->config, *model.target);
-    drafter->weights->check_all_used();
-    target.weights->skip([](std::string_view tensor) { return tensor.starts_with("mtp."); });
-  } else {
-    model.drafter = load_own_drafter(loader, target.config, *model.target);
-  }
-  target.weights->check_all_used();
-  model.memory = plan_memory(model, limits);
+  LoadedModel model = build_model(std::move(backend), target, drafter, /*dry_run=*/false);
+  model.memory = plan_memory(model, limits, model.backend->available_bytes());
   return model;
+}
+
+LoadedModel measure_model(std::unique_ptr<Backend> backend, ModelSource& target, ModelSource* drafter) {
+  return build_model(std::move(backend), target, drafter, /*dry_run=*/true);
 }
 
 LoadedModel measure_model(std::unique_ptr<Backend> backend, const Config& config, WeightFormat format) {

@@ -45,8 +45,14 @@ struct LoadedModel {
 LoadedModel load_model(std::unique_ptr<Backend> backend, ModelSource& target, ModelSource* drafter,
                        const MemoryLimits& limits);
 
-// The same model with no weights and no memory plan, for its shapes and sizes in this format.
+// Makes the same checks and adds up the sizes, but brings nothing to the device and plans no memory.
+LoadedModel measure_model(std::unique_ptr<Backend> backend, ModelSource& target, ModelSource* drafter);
+
+// The same from a config alone, with its matrices in this format.
 LoadedModel measure_model(std::unique_ptr<Backend> backend, const Config& config, WeightFormat format);
+
+// Throws unless the limits fit in the `available` bytes that the weights leave free.
+MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits, size_t available);
 
 // "none" is nothing.
 std::optional<WeightFormat> parse_quantization(std::string_view name);
