@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "backend/cuda/matmul/kernel.h"
+#include "backend/cuda/matmul/repack.h"
 #include "base/error.h"
 
 namespace stretto::cuda {
@@ -77,8 +78,12 @@ Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows
 // Asking the runtime for the driver's function keeps the program free of a link to the driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_map_encoder() {
   void* function = nullptr;
+#if CUDART_VERSION >= 12050
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
         "find cuTensorMapEncodeTiled");
+#else
+  check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault), "find cuTensorMapEncodeTiled");
+#endif
   STRETTO_CHECK(function != nullptr);
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
@@ -168,6 +173,13 @@ int choose_splits(const Device& device, const PackedMatrix& weights) {
   if (weights.packing == Packing::kBf16 && filling == kMaxSplits && wanted == kMaxSplits - 1) return kMaxSplits;
   // One split fewer is worth it if two tiles of rows can then use split-K.
   return std::clamp(wanted, 1, filling / 2 == kMaxSplits - 1 ? kMaxSplits - 1 : kMaxSplits);
+}
+
+std::unique_ptr<Matrix> load_matrix(Queue& queue, const MatrixSource& source) {
+  const MatrixSource* const sources[] = {&source};
+  PackedWeights weights = repack(queue, sources);
+  weights.matrix.splits = choose_splits(queue.device(), weights.matrix);
+  return std::make_unique<DeviceMatrix>(std::move(weights));
 }
 
 void matmul(Queue& queue, const Matmul& op) {

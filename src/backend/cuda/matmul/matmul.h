@@ -1,5 +1,7 @@
-// MatmulRunner of rows with packed weights.
+// Matmuls of rows with packed weights.
 #pragma once
+
+#include <memory>
 
 #include "backend/cuda/matmul/matrix.h"
 #include "backend/cuda/runtime/queue.h"
@@ -12,6 +14,8 @@ bool is_aligned_operand(const Rows& x);
 
 // PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
 int choose_splits(const Device& device, const PackedMatrix& weights);
+
+std::unique_ptr<Matrix> load_matrix(Queue& queue, const MatrixSource& source);
 
 void matmul(Queue& queue, const Matmul& op);
 

@@ -1,15 +1,37 @@
 #include "backend/cuda/runtime/device.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 
 namespace stretto::cuda {
+namespace {
+
+// These errors ruin the CUDA context: every later call fails, until the process ends.
+bool is_sticky(cudaError_t status) {
+  constexpr std::array kSticky = {
+      cudaErrorIllegalAddress, cudaErrorMisalignedAddress,  cudaErrorInvalidAddressSpace, cudaErrorIllegalInstruction,
+      cudaErrorInvalidPc,      cudaErrorHardwareStackError, cudaErrorLaunchFailure,       cudaErrorLaunchTimeout,
+      cudaErrorAssert,         cudaErrorECCUncorrectable,   cudaErrorNvlinkUncorrectable, cudaErrorContextIsDestroyed,
+      cudaErrorUnknown};
+  return std::ranges::find(kSticky, status) != kSticky.end();
+}
+
+}  // namespace
+
+void apply_options(const BackendOptions& options, Device& device) {
+  if (options.kv_cache != KvFormat::kAuto && options.kv_cache != KvFormat::kBf16) {
+    reject("kv_cache must be auto or bf16 on {}", device.name);
+  }
+  if (options.fp8_activations) reject("activations 'fp8' is not supported on {}", device.name);
+}
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Lets later calls succeed, if the device is still sound.
-  fail("CUDA could not {}: {}", action, cudaGetErrorString(status));
+  throw Error(ErrorKind::kFailure, strformat("CUDA could not {}: {}", action, cudaGetErrorString(status)), {},
+              is_sticky(status) ? ErrorCode::kDeviceFailed : ErrorCode::kOther);
 }
 
 Buffer allocate_device(size_t bytes) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "backend/buffer.h"
+#include "backend/options.h"
 #include "base/rounding.h"
 
 namespace stretto::cuda {
@@ -22,7 +23,10 @@ struct Device {
   bool racecheck = false;  // Whether to synchronize in the slower ways that compute-sanitizer's racecheck can follow.
 };
 
-// Throws an Error that names `action` unless `status` is success.
+// Notes in `device` what the options choose, and refuses what it cannot do.
+void apply_options(const BackendOptions& options, Device& device);
+
+// Throws an Error that names `action` unless `status` is success. Its code is kDeviceFailed if the error is sticky.
 void check(cudaError_t status, const char* action);
 
 Buffer allocate_device(size_t bytes);
