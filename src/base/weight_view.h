@@ -15,7 +15,7 @@ enum class WeightFormat : uint8_t {
   kF32,
   kAffine4,  // w = scale * code + bias per group; codes packed from the low bits (MLX).
   kAffine8,  // The same with a byte per code. Codes of 3, 5 and 6 bits are widened to one of these two.
-  kFp8,      // w = E4M3 code * scale; one group per row.
+  kFp8,      // w = E4M3 code * scale per group: a whole row, or 128 columns, of which a row's last may be fewer.
   kNvfp4,    // w = E2M1 code (low nibble first) * E4M3 scale per group of 16 * global_scale.
 };
 
@@ -34,7 +34,7 @@ struct WeightView {
   int cols = 0;  // Inputs.
   ByteRows values;
 
-  // Quantized formats only. `scales` and `biases` are [rows, cols / group_size] of `scale_type`.
+  // Quantized formats only. `scales` and `biases` are [rows, ceil(cols / group_size)] of `scale_type`.
   int group_size = 0;
   FloatType scale_type = FloatType::kBf16;
   ByteRows scales;

@@ -49,7 +49,9 @@ const char* convert(const Json& value, std::string& out) {
 template <class T>
 const char* convert(const Json& value, std::vector<T>& out) {
   constexpr bool kIntegers = std::is_same_v<T, int>;
-  const char* expected = kIntegers ? "an integer or a list of integers" : "a list of strings";
+  const char* expected = kIntegers                   ? "an integer or a list of integers"
+                         : std::is_same_v<T, double> ? "a list of numbers"
+                                                     : "a list of strings";
   if (!value.is_array()) return kIntegers && !convert(value, out.emplace_back()) ? nullptr : expected;
   for (const Json& item : value) {
     if (convert(item, out.emplace_back())) return expected;
@@ -121,6 +123,7 @@ STRETTO_CONFIG_TYPE(int);
 STRETTO_CONFIG_TYPE(double);
 STRETTO_CONFIG_TYPE(std::string);
 STRETTO_CONFIG_TYPE(std::vector<int>);
+STRETTO_CONFIG_TYPE(std::vector<double>);
 STRETTO_CONFIG_TYPE(std::vector<std::string>);
 
 }  // namespace stretto

@@ -13,7 +13,7 @@
 namespace stretto {
 
 // An object in a checkpoint's JSON file, read with errors that name the file and the key. A null counts as absent.
-// T is bool, int, double, std::string, std::vector<int> (which also takes a lone integer) or std::vector<std::string>.
+// T is bool, int, double or std::string, or a std::vector of the last three. One of int also takes a lone integer.
 class Config {
  public:
   Config();  // Empty.
