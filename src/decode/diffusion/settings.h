@@ -1,19 +1,67 @@
 // The settings of the diffusion methods.
 #pragma once
 
+#include <cstdint>
 #include <limits>
 #include <optional>
+#include <string>
+#include <vector>
+
+#include "base/token.h"
 
 namespace stretto {
 
+// What a request says about one position of its reply.
+enum class GivenKind : uint8_t {
+  kHole,    // The model fills it.
+  kPinned,  // The reply has exactly this token here.
+  kSeeded,  // The model starts from this token, and may change it.
+};
+
+struct GivenRow {
+  GivenKind kind = GivenKind::kHole;
+  Token token = kNoToken;
+
+  bool operator==(const GivenRow&) const = default;
+};
+
+// An item of the option `canvas`, before its text is tokenized.
+struct CanvasPart {
+  GivenKind kind = GivenKind::kHole;
+  std::string text;
+  std::vector<Token> tokens;
+  int hole_rows = 0;
+
+  bool operator==(const CanvasPart&) const = default;
+};
+
+// The text that a request gives of its reply, as it was written. Preparing the request turns it into GivenRows.
+struct CanvasInput {
+  std::vector<CanvasPart> parts;
+  std::string suffix;
+
+  // The same as transformers and vLLM take it: seeded tokens, and the positions among them that are pinned.
+  std::vector<Token> seed;
+  std::vector<int> pinned;
+  bool read_only = false;  // The reply ends with the first canvas.
+
+  bool operator==(const CanvasInput&) const = default;
+};
+
 enum class UnmaskRule { kNative, kFixed, kReference, kBound, kCumulativeError };
 
-// Nemotron's diffusion mode.
+// The methods that fill masks: Nemotron's diffusion mode, and the block diffusion of LLaDA2 and SDAR.
 struct MaskedSettings {
   int block_length = 32;
   int steps = 32;
-  UnmaskRule rule = UnmaskRule::kNative;
   std::optional<float> threshold = 0.9F;  // Without one, the masks are spread evenly over the steps.
+
+  // Block diffusion only.
+  std::optional<float> editing_threshold;  // Without one, a filled row is final.
+  int max_post_steps = 16;                 // The most passes over a block once its masks are filled.
+
+  // Nemotron only.
+  UnmaskRule rule = UnmaskRule::kNative;
   float min_threshold = 0.45F;
   std::optional<float> scaling_factor;
   int num_to_transfer = 1;
@@ -43,8 +91,10 @@ struct CanvasSettings {
   float settled_entropy = 0.005F;  // and its mean entropy is below this.
   int frame_interval = 1;
 
-  AcceptRule rule = AcceptRule::kEntropyBound;  // Of the standard denoiser, as is the threshold.
+  // The standard denoiser only.
+  AcceptRule rule = AcceptRule::kEntropyBound;
   float threshold = 0.9F;
+  int repeat_guard = 0;
 
   bool operator==(const CanvasSettings&) const = default;
 };
