@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/rounding.h"
+
 namespace stretto {
 
 Decoder::Decoder(const DecodeContext& context, Sequence& sequence)
@@ -11,16 +13,19 @@ Decoder::Decoder(const DecodeContext& context, Sequence& sequence)
       context_(context),
       sequence_(sequence),
       sampler_(sequence),
-      initial_size_(sequence.size()) {}
+      prompt_block_(context.target.traits().family.prompt_block > 1 ? sequence.settings().masked.block_length : 1),
+      initial_size_(prefill_end()) {}
+
+Segment Decoder::target_segment(Variant variant) { return {&context_.target, &caches.target, variant}; }
 
 int Decoder::chunk_end(int prefill_rows) const {
-  if (!prefilling()) return sequence_.size();
+  if (!prefilling()) return prefill_end();
   const int begin = caches.target.length();
   int end = begin + std::min({tokens_to_prefill(), prefill_rows, sequence_.settings().prefill_step_size});
   for (const int pause : pauses) {
     if (begin < pause) end = std::min(end, pause);
   }
-  return images.chunk_end(begin, end);
+  return images.chunk_end(begin, round_up(end, prompt_block_));
 }
 
 std::span<Row> Decoder::plan_prefill(Plan& plan, int prefill_rows) {
@@ -30,19 +35,17 @@ std::span<Row> Decoder::plan_prefill(Plan& plan, int prefill_rows) {
   prompt_scores_ = 0;
   if (planned_rows_ == 0) return {};
   const std::span<Row> rows =
-      plan.add_causal(target_segment(), begin, sequence_.tokens().subspan(begin, planned_rows_));
+      plan.add_blocks(target_segment(), begin, sequence_.tokens().subspan(begin, planned_rows_), prompt_block_);
   images.attach(rows);
   score_prompt(plan, rows);
   return rows;
 }
 
-// A score's log-probabilities ignore the bias, so an overwhelming one makes the head report the token that it names.
 void Decoder::score_prompt(Plan& plan, std::span<Row> rows) {
-  constexpr float kOverwhelmingBias = 1e30F;
   for (Row& row : rows) {
     if (row.position < sequence_.prompt_scored() || row.position >= sequence_.prompt_scoring_end()) continue;
     std::vector<Adjustment>& next = plan.new_adjustments();
-    next.push_back({.token = sequence_.tokens()[row.position + 1], .bias = kOverwhelmingBias});
+    next.push_back(forcing(sequence_.tokens()[row.position + 1]));
     plan.score(row, {.adjustments = next, .alternatives = sequence_.settings().prompt_logprobs.value_or(0)});
     ++prompt_scores_;
   }

@@ -17,6 +17,7 @@
 namespace stretto {
 
 class CostModel;
+class ReplyStore;
 
 // What all requests share.
 struct DecodeContext {
@@ -24,6 +25,7 @@ struct DecodeContext {
   DraftModel* draft_model;  // May be null.
   CachePool& pool;
   CostModel& costs;
+  ReplyStore* replies = nullptr;  // Finished replies, for lookup drafting. Null when the prefix cache is off.
 };
 
 // Planning may throw CacheFull and be called again, so only `take` moves a decoder on.
@@ -35,7 +37,8 @@ class Decoder {
   // Rows for the draft model, if any are due. These run first, so that all requests meet in the target's pass.
   virtual void plan_drafter(Plan& /*plan*/) {}
 
-  // Rows for the target. A prefill takes at most `prefill_rows`, so the plan may stay empty.
+  // Rows for the target. A prefill takes at most `prefill_rows`, so the plan may stay empty. It rounds that up where it
+  // cannot be cut: to the end of an image, or of a block of a model whose prompt attention is not causal.
   virtual void plan(Plan& plan, int prefill_rows) = 0;
 
   // Hands the scores of the prompt's own tokens to the sequence, and returns the others, which are for `take`.
@@ -53,6 +56,10 @@ class Decoder {
   // The rows that its prefill still has to run.
   int prefill_rows_left() const { return prefilling() ? tokens_to_prefill() : 0; }
 
+  // Whether its pages may go to the prefix cache, and come from it. A block that straddles two pages would make the KV
+  // of the first depend on the tokens of the second.
+  bool shares_prefixes() const { return kPageSlots % prompt_block_ == 0; }
+
   Caches caches;
   PromptImages images;
 
@@ -60,12 +67,13 @@ class Decoder {
   std::vector<int> pauses;
 
  protected:
-  Segment target_segment(Variant variant = Variant::kBase) { return {&context_.target, &caches.target, variant}; }
+  Segment target_segment(Variant variant = Variant::kBase);
 
-  // The sequence's tokens that are not in the target's cache.
-  int tokens_to_prefill() const { return sequence_.size() - caches.target.length(); }
+  // The sequence's tokens that are not in the target's cache. Those of an incomplete prompt block do not count, since
+  // their KV depends on tokens that are still to come.
+  int tokens_to_prefill() const { return prefill_end() - caches.target.length(); }
 
-  // Plans causal rows for the next of them, with the cells of any images. `commit_prefill` commits them.
+  // Plans rows for the next of them, with the cells of any images. `commit_prefill` commits them.
   std::span<Row> plan_prefill(Plan& plan, int prefill_rows);
   void commit_prefill();
 
@@ -74,9 +82,11 @@ class Decoder {
   Sampler sampler_;
 
  private:
+  int prefill_end() const { return sequence_.size() / prompt_block_ * prompt_block_; }
   int chunk_end(int prefill_rows) const;
   void score_prompt(Plan& plan, std::span<Row> rows);
 
+  int prompt_block_;  // The family's, at the length that the request gives it.
   int initial_size_;
   int planned_rows_ = 0;
   int prompt_scores_ = 0;  // Asked for in the last plan.

@@ -60,11 +60,10 @@ DeviceSpan<const DeltaNetSegment> Pass::advance_recurrent_states() {
 }
 
 Rows Pass::scored_rows(const Rows& x) {
-  if (requests_.size() == rows_.size()) return x;
+  if (request_rows_.size() == rows_.size() && std::ranges::adjacent_find(request_rows_) == request_rows_.end())
+    return x;
   scored_.clear();
-  for (int i = 0; i < size(); ++i) {
-    if (rows_[i].score >= 0) scored_.push_back(reinterpret_cast<const float*>(x.slice(i, 1).data));
-  }
+  for (const int row : request_rows_) scored_.push_back(reinterpret_cast<const float*>(x.slice(row, 1).data));
   const Rows copy = scratch.f32(static_cast<int>(scored_.size()), x.width);
   backend.gather(backend.upload_input<const float*>(scored_), copy);
   return copy;

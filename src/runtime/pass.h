@@ -17,7 +17,7 @@ struct RowRange {
   Rows of(const Rows& rows) const { return rows.slice(first, count); }
 };
 
-// Which of a row's keys a kind of layer sees.
+// Which KV a row attends to in a kind of layer.
 struct KvRule {
   int group = 0;               // Among the cache's page groups.
   int window = 0;              // 0 has no limit.
@@ -59,12 +59,16 @@ class Pass {
   // Also moves each cache's state up to the segment's last settled row, as the ops that take these will.
   DeviceSpan<const DeltaNetSegment> advance_recurrent_states();
 
-  // The rows of `x` that want a score: `x` itself if all do, or else a copy.
+  // A row of `x` for each score request: `x` itself if every row has exactly one, or else a copy.
   Rows scored_rows(const Rows& x);
   bool wants_scores() const { return !requests_.empty(); }
 
   // Queues the head. The pass fills in `requests` and `first_score`.
   void score(Scoring op);
+
+  // For a model that picks its tokens with other ops than `score`: request i's result is score first_score() + i.
+  std::span<const ScoreRequest> requests() const { return requests_; }
+  int first_score() const { return first_score_; }
 
  private:
   friend class Runner;
@@ -72,6 +76,7 @@ class Pass {
   std::vector<Segment> segments_;
   std::vector<Row> rows_;
   std::vector<ScoreRequest> requests_;  // In the order of their rows.
+  std::vector<int> request_rows_;       // The row of each request.
   int first_score_ = 0;
 
   // Reused from pass to pass.

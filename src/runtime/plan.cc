@@ -33,14 +33,18 @@ std::span<Row> Plan::add(Segment segment, size_t rows) {
 }
 
 std::span<Row> Plan::add_causal(const Segment& segment, int position, std::span<const Token> tokens) {
-  const std::span<Row> rows = add(segment, tokens.size());
-  for (int i = 0; i < std::ssize(rows); ++i) rows[i] = block_row(position + i, tokens.subspan(i, 1), 0);
-  return rows;
+  return add_blocks(segment, position, tokens, 1);
 }
 
 std::span<Row> Plan::add_block(const Segment& segment, int position, std::span<const Token> tokens) {
+  return add_blocks(segment, position, tokens, static_cast<int>(tokens.size()));
+}
+
+std::span<Row> Plan::add_blocks(const Segment& segment, int position, std::span<const Token> tokens, int block) {
   const std::span<Row> rows = add(segment, tokens.size());
-  for (int i = 0; i < std::ssize(rows); ++i) rows[i] = block_row(position, tokens, i);
+  for (int first = 0; first < std::ssize(rows); first += block) {
+    for (int i = 0; i < block; ++i) rows[first + i] = block_row(position + first, tokens.subspan(first, block), i);
+  }
   return rows;
 }
 

@@ -13,7 +13,7 @@ namespace stretto {
 
 class Model;
 
-// Which of its weights a model uses for a segment.
+// The path that a segment's rows take through a model. A pass keeps the rows of each together.
 enum class Variant : uint8_t {
   kBase,
   kDraft,    // Nemotron with its draft LoRA.
@@ -33,9 +33,9 @@ struct Row {
   int window_end = 0;
   uint64_t path = 0;  // For a node of a draft tree: as KvRow::path.
 
-  // Rows of HiddenRows, each optional.
-  const float* input =
-      nullptr;                // An image cell, self-conditioning, features or a state to blend, by model and variant.
+  // Rows of HiddenRows, each optional. By model and variant, `input` is an image cell, a self-conditioning vector, the
+  // target's features, or a hidden state to blend in.
+  const float* input = nullptr;
   float* features = nullptr;  // Receives the residual stream at the tapped layers.
   float* hidden = nullptr;    // Receives the final hidden state, or a drafter's next state.
 
@@ -47,14 +47,19 @@ struct Segment {
   Model* model = nullptr;
   SequenceCache* cache = nullptr;
   Variant variant = Variant::kBase;
-  int pass_index =
-      0;            // A plan may take several passes. They run in order, with no round trip to the host between them.
-  int drafts = 0;   // How many of the last rows may turn out not to be committed.
-  float blend = 0;  // The share of each row's `input` in the hidden state that is scored.
+  int pass_index = 0;  // A plan's passes run in this order, with no round trip to the host between them.
+  int drafts = 0;      // How many of the last rows may turn out not to be committed.
+  float blend = 0;     // The share of each row's `input` in the hidden state that is scored.
+
+  // In a row that asks for alternatives, these tokens are listed first, however unlikely. Each costs a row of the head.
+  std::span<const Token> listed_tokens;
 
   int first_row = 0;  // Set by Plan::add.
   int rows = 0;
 };
+
+// A score's log-probabilities ignore every bias, so this one makes the head report the log-probability of `token`.
+inline Adjustment forcing(Token token) { return {.token = token, .bias = 1e30F}; }
 
 class Plan {
  public:
@@ -66,7 +71,10 @@ class Plan {
   std::span<Row> add_causal(const Segment& segment, int position, std::span<const Token> tokens);
   std::span<Row> add_block(const Segment& segment, int position, std::span<const Token> tokens);
 
-  // The same for some rows of the block `tokens`, in ascending order. The others keep the keys that they last wrote.
+  // The same for whole blocks of `block` rows each, one after another.
+  std::span<Row> add_blocks(const Segment& segment, int position, std::span<const Token> tokens, int block);
+
+  // The same for some rows of the block `tokens`, in ascending order. The others keep the KV that they last wrote.
   std::span<Row> add_block_rows(const Segment& segment, int position, std::span<const Token> tokens,
                                 std::span<const int> indices);
 

@@ -25,6 +25,8 @@ void Runner::submit(std::span<const Plan* const> plans) {
 
   device_index_.resize(first_score_.back());
   queued_scores_ = 0;
+  listings_.clear();
+  forced_.clear();
   try {
     for (auto begin = parts_.begin(); begin != parts_.end();) {
       const auto end = std::find_if(begin, parts_.end(), [&](const Part& part) {
@@ -44,12 +46,21 @@ void Runner::wait() {
   const std::span<const Score> results = pass_.backend.wait();
   scores_.clear();
   for (const int index : device_index_) scores_.push_back(results[index]);
+  for (const auto& [score, tokens, count] : listings_) {
+    const std::span<Alternative> alternatives(scores_[score].alternatives, count);
+    std::shift_right(alternatives.begin(), alternatives.end(), tokens);
+    for (int i = 0; i < tokens; ++i) {
+      const Score& forced = results[device_index_[score] + 1 + i];
+      alternatives[i] = {forced.token, forced.logprob};
+    }
+  }
 }
 
 void Runner::queue_pass(std::span<const Plan* const> plans, std::span<const Part> parts) {
   pass_.segments_.clear();
   pass_.rows_.clear();
   pass_.requests_.clear();
+  pass_.request_rows_.clear();
   pass_.first_score_ = queued_scores_;
   for (const Part& part : parts) {
     const Plan& plan = *plans[part.plan];
@@ -59,14 +70,27 @@ void Runner::queue_pass(std::span<const Plan* const> plans, std::span<const Part
     for (Row row : plan.rows(*part.segment)) {
       if (is_picked_token(row.token)) row.token = picked_token(device_index[picked_index(row.token)]);
       if (row.score >= 0) {
-        pass_.requests_.push_back(plan.requests()[row.score]);
-        device_index[row.score] = queued_scores_++;
+        const ScoreRequest& request = plan.requests()[row.score];
+        device_index[row.score] = queue_score(request);
+        queue_listing(first_score_[part.plan] + row.score, part.segment->listed_tokens, request.alternatives);
       }
       pass_.rows_.push_back(row);
     }
   }
   const Scratch::Scope scope(pass_.scratch);
   parts.front().segment->model->forward(pass_);
+}
+
+int Runner::queue_score(const ScoreRequest& request) {
+  pass_.requests_.push_back(request);
+  pass_.request_rows_.push_back(pass_.size());
+  return queued_scores_++;
+}
+
+void Runner::queue_listing(size_t score, std::span<const Token> tokens, int alternatives) {
+  if (tokens.empty() || alternatives < std::ssize(tokens)) return;
+  listings_.push_back({score, static_cast<int>(tokens.size()), alternatives});
+  for (const Token token : tokens) queue_score({.adjustments = {&forced_.emplace_back(forcing(token)), 1}});
 }
 
 std::span<const Score> Runner::scores(size_t index) const {

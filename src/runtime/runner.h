@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -29,7 +30,16 @@ class Runner {
     size_t model = 0;  // By first appearance, so that the order of passes does not depend on addresses.
   };
 
+  // A score that is followed, on the device, by one for each of its segment's listed tokens.
+  struct Listing {
+    size_t score = 0;  // In `scores_`.
+    int tokens = 0;
+    int alternatives = 0;
+  };
+
   void queue_pass(std::span<const Plan* const> plans, std::span<const Part> parts);
+  int queue_score(const ScoreRequest& request);  // For the next row of the pass; returns its index on the device.
+  void queue_listing(size_t score, std::span<const Token> tokens, int alternatives);
 
   Pass pass_;
   std::vector<Part> parts_;
@@ -37,6 +47,8 @@ class Runner {
   std::vector<size_t> first_score_;  // Of each plan in `scores_`, and the end.
   std::vector<int> device_index_;    // For each of `scores_`, where the back end puts it.
   int queued_scores_ = 0;
+  std::vector<Listing> listings_;
+  std::deque<Adjustment> forced_;  // What the listed tokens' requests point to.
   std::vector<Score> scores_;
 };
 
