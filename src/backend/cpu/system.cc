@@ -1,9 +1,11 @@
 #include "backend/cpu/system.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <fstream>
 #include <optional>
 #include <set>
@@ -55,6 +57,17 @@ int cores_in_affinity_mask() {
   return static_cast<int>(std::thread::hardware_concurrency());
 }
 
+// What `ulimit -v` leaves. Threads that start later each reserve a stack and a malloc arena, about 70 MB that they
+// hardly touch but that the limit counts, so a share is kept back for them.
+double free_address_space() {
+  constexpr double kMaxKeptBack = 0x1p30;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return INFINITY;
+  const double used = 1024 * read_number("/proc/self/status", "VmSize:").value_or(0);
+  const double left = std::max(static_cast<double>(limit.rlim_cur) - used, 0.0);
+  return left - std::min(left / 2, kMaxKeptBack);
+}
+
 }  // namespace
 
 int usable_cores() {
@@ -77,14 +90,15 @@ size_t available_memory() {
     const char* usage;
     const char* file_cache[2];
   };
-  constexpr Names kVersions[] = {
+  constexpr Names kLimits[] = {
       {"/memory.max", "/memory.current", {"active_file", "inactive_file"}},
+      {"/memory.high", "/memory.current", {"active_file", "inactive_file"}},
       {"/memory.limit_in_bytes", "/memory.usage_in_bytes", {"total_active_file", "total_inactive_file"}}};
 
   double bytes = static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
   if (const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:")) bytes = *kibibytes * 1024;
   for (const std::string& group : control_groups("memory")) {
-    for (const Names& names : kVersions) {
+    for (const Names& names : kLimits) {
       const std::optional<double> limit = read_number(group + names.limit);
       if (!limit) continue;
       double left = *limit - read_number(group + names.usage).value_or(0);
@@ -92,7 +106,7 @@ size_t available_memory() {
       bytes = std::min(bytes, std::max(left, 0.0));
     }
   }
-  return static_cast<size_t>(bytes);
+  return static_cast<size_t>(std::min(bytes, free_address_space()));
 }
 
 }  // namespace stretto::cpu
