@@ -33,12 +33,10 @@ void move_kv(Machine& machine, const MoveKv& op) {
   for (const SlotMove& move : op.moves) {
     STRETTO_CHECK(move.to >= 0 && move.to <= move.from && move.from < std::ssize(op.pages) * kPageSlots);
   }
-  const HeadLayout layout{op.shape.head_size};
+  const HeadLayout layout = machine.head_layout(op.shape);
   const int heads = op.layers * op.shape.kv_heads;
   machine.pool.run(heads, std::ssize(op.moves) * heads * layout.head_size * kCostPerNumber, [&](int head, int) {
-    const auto head_of = [&](int slot) {
-      return reinterpret_cast<float*>(op.pages[slot / kPageSlots] + head * layout.bytes());
-    };
+    const auto head_of = [&](int slot) { return op.pages[slot / kPageSlots] + head * layout.bytes(); };
     for (const auto& [from, to] : op.moves) {
       machine.kernels.move_kv_slot(layout, from % kPageSlots, head_of(from), to % kPageSlots, head_of(to));
     }
@@ -48,9 +46,9 @@ void move_kv(Machine& machine, const MoveKv& op) {
 // One tile and one KV head. Whether its chunks are computed here or by other tasks, they are folded alike.
 class AttentionWork::TileRun {
  public:
-  TileRun(const AttentionWork& work, const Kernels& kernels, const Attention& op, const Tile& tile, int kv_head)
-      : kernels_(kernels), op_(op), tile_(tile), group_(work.group()), first_head_(kv_head * group_) {
-    chunk_.layout = {work.shape_.head_size};
+  TileRun(const AttentionWork& work, const Machine& machine, const Attention& op, const Tile& tile, int kv_head)
+      : kernels_(machine.kernels), op_(op), tile_(tile), group_(work.group()), first_head_(kv_head * group_) {
+    chunk_.layout = machine.head_layout(work.shape_);
     chunk_.pages = work.pages_.data() + tile.first_page;
     chunk_.head_offset = op.layer_offset + kv_head * chunk_.layout.bytes();
     chunk_.count = tile.queries;
@@ -171,7 +169,7 @@ void AttentionWork::store_kv(Machine& machine, const Attention& op) const {
   const Kernels& kernels = machine.kernels;
   const int rows = static_cast<int>(rows_.size());
   const int size = shape_.head_size;
-  const HeadLayout layout{size};
+  const HeadLayout layout = machine.head_layout(shape_);
   const int row_blocks = ceil_div(rows, kPageSlots);
   machine.pool.run(shape_.kv_heads * row_blocks, int64_t{rows} * op.k.width * kCostPerNumber, [&](int task, int) {
     const int head = task / row_blocks;
@@ -184,7 +182,7 @@ void AttentionWork::store_kv(Machine& machine, const Attention& op) const {
       const float* value = row_of(op.v, row) + head * size;
       if (op.normalize_v) kernels.norm(value, size, nullptr, op.epsilon, nullptr, 1, normalized);
       kernels.store_kv_slot(key, op.normalize_v ? normalized : value, layout, rows_[row].slot % kPageSlots,
-                            reinterpret_cast<float*>(written_pages_[row] + op.layer_offset + head * layout.bytes()));
+                            written_pages_[row] + op.layer_offset + head * layout.bytes());
     }
   });
 }
@@ -196,7 +194,7 @@ void AttentionWork::run(Machine& machine, const Attention& op, Scratch& shared) 
   const int tiles = static_cast<int>(tiles_.size());
   const int64_t work = visible_keys_ * op.q.width;
   const int most_queries = std::ranges::max(tiles_, {}, &Tile::queries).queries;
-  const size_t partials_bytes = most_queries * AttentionChunk::partial_bytes({shape_.head_size});
+  const size_t partials_bytes = most_queries * AttentionChunk::partial_bytes(machine.head_layout(shape_));
   const size_t queries_bytes = sizeof(float) * most_queries * kQueryStride;
 
   const int threads = machine.pool.size();
@@ -205,7 +203,7 @@ void AttentionWork::run(Machine& machine, const Attention& op, Scratch& shared) 
   if (split) {
     machine.pool.run(chunks_ * shape_.kv_heads, work, [&](int task, int thread) {
       const Tile& tile = *std::prev(std::ranges::upper_bound(tiles_, task % chunks_, {}, &Tile::chunks_before));
-      TileRun run(*this, machine.kernels, op, tile, task / chunks_);
+      TileRun run(*this, machine, op, tile, task / chunks_);
       run.prepare_queries(machine.thread_scratch[thread].reserve<float>(queries_bytes / sizeof(float)));
       run.select_chunk(task % chunks_ - tile.chunks_before, all_partials + task * partials_bytes);
       run.attend();
@@ -216,7 +214,7 @@ void AttentionWork::run(Machine& machine, const Attention& op, Scratch& shared) 
   machine.pool.run(tiles * shape_.kv_heads, split ? work / kChunkKeys : work, [&](int task, int thread) {
     const int kv_head = task / tiles;
     const Tile& tile = tiles_[tiles - 1 - task % tiles];
-    TileRun run(*this, machine.kernels, op, tile, kv_head);
+    TileRun run(*this, machine, op, tile, kv_head);
     auto* memory = machine.thread_scratch[thread].reserve<std::byte>(queries_bytes + partials_bytes);
     if (!split) run.prepare_queries(reinterpret_cast<float*>(memory));
     for (int chunk = 0; chunk < tile.chunks; ++chunk) {

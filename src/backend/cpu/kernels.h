@@ -103,8 +103,8 @@ struct Kernels {
   // Reads every byte of a multiple of 4096, as `streams` interleaved parts.
   float (*stream_through)(const std::byte* data, size_t bytes, int streams) = nullptr;
 
-  void (*store_kv_slot)(const float* key, const float* value, HeadLayout layout, int slot, float* head) = nullptr;
-  void (*move_kv_slot)(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) = nullptr;
+  void (*store_kv_slot)(const float* key, const float* value, HeadLayout layout, int slot, std::byte* head) = nullptr;
+  void (*move_kv_slot)(HeadLayout layout, int from_slot, const std::byte* from, int to_slot, std::byte* to) = nullptr;
   void (*attend)(const AttentionChunk& chunk) = nullptr;
 
   // out = silu(the sum of inputs[tap] * weights[tap]), with `weights` as [taps, size].

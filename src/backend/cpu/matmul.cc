@@ -45,7 +45,9 @@ void MatmulRunner::run(std::span<const MatmulTask> matmuls) {
   const auto block_of = [&](int task, int Block::*first_task) -> const Block& {
     return *std::prev(std::ranges::upper_bound(blocks_, task, {}, first_task));
   };
-  machine_.pool.run(packing_tasks, static_cast<int64_t>(input_bytes / 2), [&](int task, int) {
+  // The rows of a register tile share cache lines, so a few rows are packed faster by one thread.
+  const auto packing_work = static_cast<int64_t>(packing_tasks > kMaxTileRows ? input_bytes / 2 : 0);
+  machine_.pool.run(packing_tasks, packing_work, [&](int task, int) {
     const Block& block = block_of(task, &Block::first_packing_task);
     const auto& [op, x_rows] = *block.matmul;
     const int row = task - block.first_packing_task;

@@ -1,6 +1,7 @@
 #include "backend/cpu/matrix.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.h"
 
@@ -19,13 +20,43 @@ WeightView rows_from(std::span<const WeightView> parts, int first, int limit) {
   return parts.front().row_range(first, std::min(limit, parts.front().rows - first));
 }
 
+// The number z for which every bias is exactly -z * scale, if there is one.
+std::optional<float> shared_zero_point(const WeightView& view) {
+  std::optional<float> zero_point;
+  for (int row = 0; row < view.rows; ++row) {
+    for (int group = 0; group < view.cols / view.group_size; ++group) {
+      const float scale = load_float(view.scale_type, view.scales.row(row), group);
+      const float bias = load_float(view.scale_type, view.biases.row(row), group);
+      if (!zero_point && scale != 0) zero_point = -bias / scale;
+      if (bias != -zero_point.value_or(0) * scale) return std::nullopt;
+    }
+  }
+  return zero_point;
+}
+
+bool has_six_bit_codes(const WeightView& view) {
+  for (int row = 0; row < view.rows; ++row) {
+    uint64_t bits = 0;
+    for (int word = 0; word < view.cols / 8; ++word) bits |= load_unaligned<uint64_t>(view.values.row(row), word);
+    if ((bits & 0xC0C0C0C0C0C0C0C0) != 0) return false;
+  }
+  return true;
+}
+
 StripLayout layout_of(const WeightView& view) {
   StripLayout layout{view.format, view.scale_type, view.cols};
   if (is_affine(view.format)) {
-    if (view.group_size <= 0 || view.group_size % 32 != 0 || view.cols % view.group_size != 0) {
-      reject("groups of {} weights must be a multiple of 32 that divides a row of {}", view.group_size, view.cols);
+    if (view.group_size <= 0 || view.group_size % kPieceColumns != 0 || view.cols % view.group_size != 0) {
+      reject("groups of {} weights must be a multiple of 16 that divides a row of {}", view.group_size, view.cols);
     }
     layout.block_columns = view.group_size;
+    layout.zero_point = shared_zero_point(view);
+    layout.six_bit_codes = view.format == WeightFormat::kAffine8 && has_six_bit_codes(view);
+  } else if (view.format == WeightFormat::kFp8 && view.group_size > 0 && view.group_size < view.cols) {
+    if (view.group_size % kFp8GroupColumns != 0)
+      reject("groups of {} FP8 weights must be a multiple of 128", view.group_size);
+    layout.block_columns = kFp8GroupColumns;
+    layout.scale_type = FloatType::kF32;
   }
   if (view.format == WeightFormat::kNvfp4) {
     STRETTO_CHECK(view.scale_type == FloatType::kE4m3 && view.cols % kFloatBlockColumns == 0);
@@ -52,35 +83,35 @@ PackedMatrix::PackedMatrix(const MatrixSource& source, Machine& machine, Arena& 
   const bool gated = !source.gate_parts.empty();
   STRETTO_CHECK(outputs() > 0 && inputs() > 0 && (!gated || total_rows(source.gate_parts) == outputs()));
 
-  // Strips lie in the order in which a matmul reads them.
-  struct Placement {
-    WeightView view;
-    size_t offset;
-  };
-  std::vector<Placement> placements;
-  const auto place = [&](const WeightView& view, Strip& strip) {
-    STRETTO_CHECK(view.cols == inputs());
-    strip.layout = layout_of(view);
-    reads_form_[form_of(machine.kernels, strip.layout)] = true;
-    placements.push_back({view, bytes_});
-    bytes_ += strip.layout.bytes();
-  };
+  // The strips' sources, in the order in which a matmul reads them, which is also their order in memory.
+  std::vector<WeightView> views;
   for (int first = 0; first < outputs(); first += bands_.back().outputs) {
     const int limit = gated ? rows_from(source.gate_parts, first, kStripOutputs).rows : kStripOutputs;
-    const WeightView values = rows_from(source.parts, first, limit);
-    Band& band = bands_.emplace_back(Band{first, values.rows});
-    place(values, band.values);
-    if (gated) place(rows_from(source.gate_parts, first, values.rows), band.gates);
+    views.push_back(rows_from(source.parts, first, limit));
+    bands_.push_back({first, views.back().rows});
+    if (gated) views.push_back(rows_from(source.gate_parts, first, views.back().rows));
   }
+  const int strips = static_cast<int>(views.size());
+  const auto strip = [&](int index) -> Strip& {
+    return !gated ? bands_[index].values : index % 2 == 0 ? bands_[index / 2].values : bands_[index / 2].gates;
+  };
+  const int64_t work = int64_t{outputs()} * inputs();
+  machine.pool.run(strips, work / kPieceColumns, [&](int index, int) {
+    STRETTO_CHECK(views[index].cols == inputs());
+    strip(index).layout = layout_of(views[index]);
+  });
 
+  std::vector<size_t> offsets;
+  for (int index = 0; index < strips; ++index) {
+    reads_form_[form_of(machine.kernels, strip(index).layout)] = true;
+    offsets.push_back(bytes_);
+    bytes_ += strip(index).layout.bytes();
+  }
   memory_ = arena.take(bytes_);
-  const int strips_per_band = gated ? 2 : 1;
-  machine.pool.run(static_cast<int>(placements.size()), static_cast<int64_t>(bytes_), [&](int task, int) {
-    Band& band = bands_[task / strips_per_band];
-    Strip& strip = task % strips_per_band == 0 ? band.values : band.gates;
-    std::byte* data = memory_.get() + placements[task].offset;
-    machine.kernels.pack_strip(placements[task].view, strip.layout, data);
-    strip.data = data;
+  machine.pool.run(strips, work, [&](int index, int) {
+    std::byte* data = memory_.get() + offsets[index];
+    machine.kernels.pack_strip(views[index], strip(index).layout, data);
+    strip(index).data = data;
   });
 }
 

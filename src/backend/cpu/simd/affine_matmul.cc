@@ -1,4 +1,4 @@
-// MatmulRunner of affine codes with activations quantized to 8 bits, in integers.
+// Matmuls of affine codes with activations quantized to 8 bits, in integers.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -44,9 +44,9 @@ struct QuadDot {
   // Moving the signs to the activations takes a second register for each vector of codes.
   static constexpr int kSpareRows = HWY_ARCH_X86 && kOffset != 0 ? 3 : 1;
 
-  static HWY_INLINE Words codes(Words words, int quad) {
-    if constexpr (Bits == 8) return words ^ hn::Set(kU32, kOffset * 0x01010101U);
-    return (quad == 0 ? words : hn::ShiftRight<4>(words)) & hn::Set(kU32, 0x0F0F0F0F);
+  static HWY_INLINE Words codes(const std::byte* piece, int quad) {
+    const Words words = load_quad<Bits>(piece, quad);
+    return kOffset == 0 ? words : words ^ hn::Set(kU32, kOffset * 0x01010101U);
   }
 
   using Sums = std::conditional_t<kNarrowSums, Sums16, Sums32>;
@@ -60,6 +60,8 @@ struct QuadDot {
       sums += reinterpret_cast<Sums>(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x).raw);
       asm volatile("" : "+x"(sums));  // Or GCC does all the multiplications first, and spills their results.
       return sums;
+    } else if constexpr (HWY_ARCH_X86 && kOffset == 0) {
+      return sums + reinterpret_cast<Sums>(widen(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x)).raw);
     } else if constexpr (HWY_ARCH_X86) {
       const auto signed_x = hn::IfNegativeThenNegOrUndefIfZero(w, x);
       return sums + reinterpret_cast<Sums>(
@@ -78,45 +80,50 @@ struct QuadDot {
   }
 };
 
+// The longest run that lies within one group of weights, and that the integer sums can hold.
 InputForm affine_input_form(const StripLayout& layout) {
+  if (layout.block_columns % 32 != 0) return InputForm::kInt8By16;
   const bool short_runs = QuadDot<4>::kNarrowSums && layout.format == WeightFormat::kAffine4;
   return short_runs || layout.block_columns % 64 != 0 ? InputForm::kInt8By32 : InputForm::kInt8By64;
 }
 
+// A strip's layout, with what the tiles need of it worked out once.
 struct GroupShape {
-  FloatType scale_type;
+  StripLayout layout;
   int code_bytes;
   int block_bytes;
-  int runs;
-  int run_words;
+  int runs;        // In a group.
+  int run_pieces;  // Of codes.
 };
 
 // A run's products are summed exactly in registers, then scaled and added to the F32 sums in memory.
 template <int Bits>
 struct AffineTile : TileDefaults {
-  using Run = Int8Run;
+  using Piece = Int8Piece;
   using Dot = QuadDot<Bits>;
   using Sums = typename Dot::Sums;
-  static constexpr int kQuads = 8 / Bits;  // In a word.
+  static constexpr int kPieceWords = kPieceColumns * Bits / 32;
 
   template <int Height>
-  static HWY_NOINLINE void run(const TileWork<Int8Run>& work, const GroupShape& group) {
+  static HWY_NOINLINE void run(const TileWork<Piece>& work, const GroupShape& group) {
     // One row uses each vector of codes once, so it needs no registers to keep them in.
     constexpr int kVectors = tile_vectors(Height == 1 ? 1 : Height + Dot::kSpareRows);
     constexpr int kWidth = kVectors * kLanes;
     const GroupShape shape = group;
     const int blocks = work.blocks;
-    const int block_steps = shape.runs * shape.run_words + 1;  // One is for the scales.
+    const int scale_steps = ceil_div(shape.block_bytes - shape.code_bytes, kWordRowBytes);
+    const int block_steps = shape.code_bytes / kWordRowBytes + scale_steps;
     Prefetcher<4 * kWidth> prefetcher(work, blocks * block_steps * (kStripOutputs / kWidth));
     if (!work.resumed) std::memset(work.sums, 0, sizeof(float) * Height * kStripOutputs);
 
     for (int output = 0; output < kStripOutputs; output += kWidth) {
       float* const sums = work.sums + output;
-      const Int8Run* x = work.input;
+      const Piece* x = work.input;
       const std::byte* block = work.weights;
       for (int b = 0; b < blocks; ++b, block += shape.block_bytes) {
         const std::byte* words = block + 4 * output;
         prefetcher.step();
+        if (scale_steps > 1) prefetcher.step();
         for (int run = 0; run < shape.runs; ++run, x += Height) {
           Sums dots[Height][kVectors];
           STRETTO_UNROLL
@@ -124,49 +131,50 @@ struct AffineTile : TileDefaults {
             STRETTO_UNROLL
             for (int v = 0; v < kVectors; ++v) dots[r][v] = Sums{};
           }
-          int word = 0;
+          int piece = 0;
           do {
-            prefetcher.step();
-            add_word(words, x, word, dots);
-            words += kWordRowBytes;
-          } while (++word < shape.run_words);
-          add_run(dots, x, shape.scale_type, block + shape.code_bytes, output, sums);
+            STRETTO_UNROLL
+            for (int quad = 0; quad < kPieceQuads; ++quad) {
+              if ((quad + 1) * Bits / 8 > quad * Bits / 8) prefetcher.step();  // Once for each word.
+              add_quad(words, x, quad, dots);
+            }
+            words += kPieceWords * kWordRowBytes;
+            x += Height;
+          } while (++piece < shape.run_pieces);
+          add_run(dots, x, shape.layout, block + shape.code_bytes, output, sums);
         }
       }
     }
   }
 
   template <int Height, int Vectors>
-  static HWY_INLINE void add_word(const std::byte* words, const Int8Run* x, int word, Sums (&dots)[Height][Vectors]) {
+  static HWY_INLINE void add_quad(const std::byte* words, const Piece* x, int quad, Sums (&dots)[Height][Vectors]) {
+    Words codes[Vectors];
     STRETTO_UNROLL
-    for (int quad = 0; quad < kQuads; ++quad) {
-      Words codes[Vectors];
+    for (int v = 0; v < Vectors; ++v) codes[v] = Dot::codes(words + 4 * v * kLanes, quad);
+    STRETTO_UNROLL
+    for (int r = 0; r < Height; ++r) {
+      int32_t four = 0;
+      std::memcpy(&four, x[r].codes + 4 * quad, 4);
+      const Ints inputs = hn::Set(kI32, four);
       STRETTO_UNROLL
-      for (int v = 0; v < Vectors; ++v) codes[v] = Dot::codes(load_words(words + 4 * v * kLanes), quad);
-      STRETTO_UNROLL
-      for (int r = 0; r < Height; ++r) {
-        int32_t four = 0;
-        std::memcpy(&four, x[r].codes + 4 * (word * kQuads + quad), 4);
-        const Ints inputs = hn::Set(kI32, four);
-        STRETTO_UNROLL
-        for (int v = 0; v < Vectors; ++v) dots[r][v] = Dot::add(dots[r][v], codes[v], inputs);
-      }
+      for (int v = 0; v < Vectors; ++v) dots[r][v] = Dot::add(dots[r][v], codes[v], inputs);
     }
   }
 
   template <int Height, int Vectors>
-  static HWY_INLINE void add_run(const Sums (&dots)[Height][Vectors], const Int8Run* x, FloatType type,
+  static HWY_INLINE void add_run(const Sums (&dots)[Height][Vectors], const Piece* x, const StripLayout& layout,
                                  const std::byte* planes, int output, float* sums) {
     STRETTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
-      const Floats scales = load_as_floats(type, planes, output + v * kLanes);
-      Floats biases = load_as_floats(type, planes, kStripOutputs + output + v * kLanes);
+      const Floats scales = load_as_floats(layout.scale_type, planes, output + v * kLanes);
+      Floats biases = load_biases(layout, planes, output + v * kLanes, scales);
       if constexpr (Dot::kOffset != 0) biases = hn::MulAdd(scales, splat(Dot::kOffset), biases);
       STRETTO_UNROLL
       for (int r = 0; r < Height; ++r) {
         float* sum = sums + r * kStripOutputs + v * kLanes;
-        const Floats dot = hn::MulAdd(biases, splat(x[r].code_sum), Dot::finish(dots[r][v]) * scales);
-        store(hn::MulAdd(dot, splat(x[r].scale), load(sum)), sum);
+        const Floats dot = hn::MulAdd(biases, splat(x[r].totals.code_sum), Dot::finish(dots[r][v]) * scales);
+        store(hn::MulAdd(dot, splat(x[r].totals.scale), load(sum)), sum);
       }
     }
   }
@@ -174,35 +182,47 @@ struct AffineTile : TileDefaults {
 
 void multiply_affine(const Strip& strip, const std::byte* input, int rows, float* sums) {
   const StripLayout& layout = strip.layout;
-  const int columns = run_columns(affine_input_form(layout));
-  const GroupShape shape{layout.scale_type, layout.code_bytes(), layout.block_bytes(), layout.block_columns / columns,
-                         columns * value_bits(layout.format) / 32};
+  const InputForm form = affine_input_form(layout);
+  const GroupShape shape{layout, layout.code_bytes(), layout.block_bytes(), layout.block_columns / run_columns(form),
+                         run_columns(form) / kPieceColumns};
+  const StripInput packed{input, rows, row_pieces(form, layout.columns), row_pieces(form, layout.block_columns)};
   if (layout.format == WeightFormat::kAffine4) {
-    walk_strip<AffineTile<4>>(strip, {input, rows, shape.runs}, sums, shape);
+    walk_strip<AffineTile<4>>(strip, packed, sums, shape);
+  } else if (layout.six_bit_codes) {
+    walk_strip<AffineTile<6>>(strip, packed, sums, shape);
   } else {
-    walk_strip<AffineTile<8>>(strip, {input, rows, shape.runs}, sums, shape);
+    walk_strip<AffineTile<8>>(strip, packed, sums, shape);
+  }
+}
+
+template <InputForm Form>
+void quantize_as(const float* x, int columns, int row, int rows, std::byte* input) {
+  constexpr int kSize = run_columns(Form);
+  constexpr int kCodePieces = kSize / kPieceColumns;
+  const hn::Rebind<int8_t, decltype(kI32)> narrow;
+  const RowPieces<Int8Piece> pieces(input, row_pieces(Form, columns), row, rows);
+  for (int first = 0; columns > 0; columns -= kSize, x += kSize, first += kCodePieces + 1) {
+    Floats magnitudes = splat(1e-30F);  // Keeps the inverse finite.
+    STRETTO_UNROLL
+    for (int i = 0; i < kSize; i += kLanes) magnitudes = hn::Max(magnitudes, hn::Abs(load(x + i)));
+    const float largest = hn::ReduceMax(kF32, magnitudes);
+    const Floats inverse = splat(kMaxInputCode / largest);
+    Floats sum = hn::Zero(kF32);  // In floats, so that a NaN reaches the result.
+    STRETTO_UNROLL
+    for (int i = 0; i < kSize; i += kLanes) {
+      const Floats codes = hn::Round(load(x + i) * inverse);
+      hn::StoreU(hn::DemoteTo(narrow, hn::ConvertInRangeTo(kI32, codes)), narrow,
+                 pieces[first + i / kPieceColumns].codes + i % kPieceColumns);
+      sum = sum + codes;
+    }
+    pieces[first + kCodePieces].totals = {largest * (1 / kMaxInputCode), hn::ReduceSum(kF32, sum)};
   }
 }
 
 void quantize(const float* x, int columns, InputForm form, int row, int rows, std::byte* input) {
-  const hn::Rebind<int8_t, decltype(kI32)> narrow;
-  const int size = run_columns(form);
-  const RowRuns<Int8Run> runs(input, columns / size, row, rows);
-  for (int index = 0; index < columns / size; ++index, x += size) {
-    Floats magnitudes = splat(1e-30F);  // Keeps the inverse finite.
-    for (int i = 0; i < size; i += kLanes) magnitudes = hn::Max(magnitudes, hn::Abs(load(x + i)));
-    const float largest = hn::ReduceMax(kF32, magnitudes);
-    const Floats inverse = splat(kMaxInputCode / largest);
-    Int8Run& run = runs[index];
-    Floats sum = hn::Zero(kF32);  // In floats, so that a NaN reaches the result.
-    for (int i = 0; i < size; i += kLanes) {
-      const Floats codes = hn::Round(load(x + i) * inverse);
-      hn::StoreU(hn::DemoteTo(narrow, hn::ConvertInRangeTo(kI32, codes)), narrow, run.codes + i);
-      sum = sum + codes;
-    }
-    run.scale = largest * (1 / kMaxInputCode);
-    run.code_sum = hn::ReduceSum(kF32, sum);
-  }
+  if (form == InputForm::kInt8By16) return quantize_as<InputForm::kInt8By16>(x, columns, row, rows, input);
+  if (form == InputForm::kInt8By32) return quantize_as<InputForm::kInt8By32>(x, columns, row, rows, input);
+  quantize_as<InputForm::kInt8By64>(x, columns, row, rows, input);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// MatmulRunner with weights that are widened to F32 in registers.
+// Matmuls with weights that are widened to F32 in registers.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -27,18 +27,34 @@ HWY_INLINE Floats decode_e2m1(Words codes) {
   return hn::CopySignToAbs(magnitudes, hn::BitCast(kF32, hn::ShiftLeft<28>(codes)));
 }
 
-// Reads Vectors vectors of outputs from a block, column by column. The strip's output factors are left out.
-template <WeightFormat Format, int Vectors>
-class BlockReader {
- public:
-  static constexpr StripLayout kLayout{Format, FloatType::kE4m3};
+// A strip's format and block size, as constants.
+template <WeightFormat Format, int BlockColumns = kFloatBlockColumns>
+struct Encoding {
+  static constexpr WeightFormat kFormat = Format;
+  static constexpr StripLayout kLayout{Format, Format == WeightFormat::kNvfp4 ? FloatType::kE4m3 : FloatType::kF32, 0,
+                                       BlockColumns};
+  static constexpr int kBlockBytes = kLayout.block_bytes();
+  static constexpr int kBlockPieces = BlockColumns / kPieceColumns;
+  static constexpr bool kHasScales = kBlockBytes > kLayout.code_bytes();
+};
+using F32Encoding = Encoding<WeightFormat::kF32>;
 
-  HWY_INLINE BlockReader(const std::byte* block, int output)
-      : codes_(block + output * (Format == WeightFormat::kNvfp4 ? 4 : value_bits(Format) / 8)) {
-    if constexpr (Format == WeightFormat::kNvfp4) {
+// Reads Vectors vectors of outputs from one piece of 16 columns, column by column. The strip's output factors are left
+// out.
+template <class Codes, int Vectors>
+class PieceReader {
+ public:
+  static constexpr WeightFormat kFormat = Codes::kFormat;
+
+  HWY_INLINE PieceReader(const std::byte* blocks, size_t piece, int output) {
+    constexpr int kCodeBytes = Codes::kLayout.code_bytes();
+    const std::byte* block = blocks + piece / Codes::kBlockPieces * Codes::kBlockBytes;
+    codes_ = block + piece % Codes::kBlockPieces * (kCodeBytes / Codes::kBlockPieces) +
+             output * (kFormat == WeightFormat::kNvfp4 ? 4 : value_bits(kFormat) / 8);
+    if constexpr (Codes::kHasScales) {
       STRETTO_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        scales_[v] = load_as_floats(FloatType::kE4m3, block + kLayout.code_bytes(), output + v * kLanes);
+        scales_[v] = load_as_floats(Codes::kLayout.scale_type, block + kCodeBytes, output + v * kLanes);
       }
     }
   }
@@ -46,7 +62,7 @@ class BlockReader {
   // Shifts are cheaper by a constant.
   template <class Body>
   static HWY_INLINE void for_each_column(const Body& body) {
-    constexpr int kTogether = Format == WeightFormat::kNvfp4 ? 8 : 1;
+    constexpr int kTogether = kFormat == WeightFormat::kNvfp4 ? 8 : 1;
     for (int first = 0; first < kFloatBlockColumns / kTogether; ++first) {
       STRETTO_UNROLL
       for (int i = 0; i < kTogether; ++i) body(first * kTogether | i);
@@ -55,17 +71,18 @@ class BlockReader {
 
   HWY_INLINE Floats read(int column, int vector) const {
     const int index = column * kStripOutputs + vector * kLanes;
-    if constexpr (Format == WeightFormat::kBf16) {
+    if constexpr (kFormat == WeightFormat::kBf16) {
       const Words pair = load_words(codes_ + 2 * (index - vector % 2 * kLanes));
       return hn::BitCast(kF32, vector % 2 == 0 ? hn::ShiftLeft<16>(pair) : pair & hn::Set(kU32, 0xFFFF0000));
-    } else if constexpr (Format == WeightFormat::kNvfp4) {
+    } else if constexpr (kFormat == WeightFormat::kNvfp4) {
       const Words codes = load_words(codes_ + (column >> 3) * kWordRowBytes + 4 * vector * kLanes);
       return decode_e2m1(hn::ShiftRightSame(codes, 4 * (column & 7))) * scales_[vector];
     } else {
-      constexpr FloatType kType = Format == WeightFormat::kF16   ? FloatType::kF16
-                                  : Format == WeightFormat::kFp8 ? FloatType::kE4m3
-                                                                 : FloatType::kF32;
-      return load_as_floats(kType, codes_, index);
+      constexpr FloatType kType = kFormat == WeightFormat::kF16   ? FloatType::kF16
+                                  : kFormat == WeightFormat::kFp8 ? FloatType::kE4m3
+                                                                  : FloatType::kF32;
+      const Floats codes = load_as_floats(kType, codes_, index);
+      return Codes::kHasScales ? codes * scales_[vector] : codes;
     }
   }
 
@@ -74,19 +91,19 @@ class BlockReader {
   Floats scales_[Vectors];
 };
 
-template <WeightFormat Format>
+template <class Codes>
 struct FloatTile : TileDefaults {
-  using Run = FloatRun;
-  static constexpr int kMaxHeight = Format == WeightFormat::kNvfp4 ? 4 : kTileRows;
+  using Piece = FloatPiece;
+  static constexpr int kMaxHeight = Codes::kHasScales ? 4 : kTileRows;
 
   template <int Height>
-  static HWY_NOINLINE HWY_FLATTEN void run(const TileWork<FloatRun>& work) {
-    constexpr int kVectors = tile_vectors(Height + (Format == WeightFormat::kNvfp4 ? 3 : 1));
+  static HWY_NOINLINE HWY_FLATTEN void run(const TileWork<FloatPiece>& work) {
+    constexpr int kVectors = tile_vectors(Height + (Codes::kHasScales ? 3 : 1));
     constexpr int kWidth = kVectors * kLanes;
-    using Reader = BlockReader<Format, kVectors>;
-    constexpr int kBlockBytes = Reader::kLayout.block_bytes();
-    Prefetcher<kBlockBytes / kFloatBlockColumns * kWidth / kStripOutputs> prefetcher(
-        work, work.blocks * kFloatBlockColumns * (kStripOutputs / kWidth));
+    using Reader = PieceReader<Codes, kVectors>;
+    const int pieces = work.pieces;
+    Prefetcher<Codes::kBlockBytes / Codes::kLayout.block_columns * kWidth / kStripOutputs> prefetcher(
+        work, pieces * kPieceColumns * (kStripOutputs / kWidth));
 
     for (int output = 0; output < kStripOutputs; output += kWidth) {
       float* const memory = work.sums + output;
@@ -98,9 +115,9 @@ struct FloatTile : TileDefaults {
           sums[r][v] = work.resumed ? load(memory + r * kStripOutputs + v * kLanes) : hn::Zero(kF32);
         }
       }
-      for (int block = 0; block < work.blocks; ++block) {
-        const Reader reader(work.weights + block * kBlockBytes, output);
-        const FloatRun* x = work.input + block * Height;
+      for (int piece = 0; piece < pieces; ++piece) {
+        const Reader reader(work.weights, piece, output);
+        const FloatPiece* x = work.input + piece * Height;
         Reader::for_each_column([&](int column) HWY_ATTR {
           prefetcher.step();
           Floats weights[kVectors];
@@ -124,19 +141,19 @@ struct FloatTile : TileDefaults {
 };
 
 // For many rows, a format that is costly to decode is widened once, a chunk at a time. The bits are the same.
-template <WeightFormat Format>
-class WideningTile : public FloatTile<WeightFormat::kF32> {
+template <class Codes>
+class WideningTile : public FloatTile<F32Encoding> {
  public:
   static int chunk_blocks(int /*block_bytes*/) { return kBlocks; }
 
   HWY_FLATTEN const std::byte* prepare_chunk(const std::byte* weights, int blocks) {
-    using Reader = BlockReader<Format, 2>;
-    for (int block = 0; block < blocks; ++block) {
+    using Reader = PieceReader<Codes, 2>;
+    for (int piece = 0; piece < blocks * Codes::kBlockPieces; ++piece) {
       for (int output = 0; output < kStripOutputs; output += kPanel) {
-        const Reader reader(weights + block * Reader::kLayout.block_bytes(), output);
+        const Reader reader(weights, piece, output);
         Reader::for_each_column([&](int column) HWY_ATTR {
-          store(reader.read(column, 0), widened_[block][column] + output);
-          store(reader.read(column, 1), widened_[block][column] + output + kLanes);
+          store(reader.read(column, 0), widened_[piece][column] + output);
+          store(reader.read(column, 1), widened_[piece][column] + output + kLanes);
         });
       }
     }
@@ -144,19 +161,20 @@ class WideningTile : public FloatTile<WeightFormat::kF32> {
   }
 
  private:
-  static constexpr int kBlocks = 6;
+  static constexpr int kBlocks = ceil_div(kChunkBytes / F32Encoding::kBlockBytes, Codes::kBlockPieces);
 
-  HWY_ALIGN float widened_[kBlocks][kFloatBlockColumns][kStripOutputs];
+  HWY_ALIGN float widened_[kBlocks * Codes::kBlockPieces][kPieceColumns][kStripOutputs];
 };
 
-// Calls body(the format as a constant), unless it is affine.
+// Calls body(the strip's Encoding), unless it is affine.
 template <class Body>
-HWY_INLINE void with_float_format(WeightFormat format, const Body& body) {
-  if (format == WeightFormat::kBf16) body(std::integral_constant<WeightFormat, WeightFormat::kBf16>());
-  if (format == WeightFormat::kF16) body(std::integral_constant<WeightFormat, WeightFormat::kF16>());
-  if (format == WeightFormat::kF32) body(std::integral_constant<WeightFormat, WeightFormat::kF32>());
-  if (format == WeightFormat::kFp8) body(std::integral_constant<WeightFormat, WeightFormat::kFp8>());
-  if (format == WeightFormat::kNvfp4) body(std::integral_constant<WeightFormat, WeightFormat::kNvfp4>());
+HWY_INLINE void with_encoding(const StripLayout& layout, const Body& body) {
+  if (layout.is_grouped_fp8()) return body(Encoding<WeightFormat::kFp8, kFp8GroupColumns>());
+  if (layout.format == WeightFormat::kBf16) body(Encoding<WeightFormat::kBf16>());
+  if (layout.format == WeightFormat::kF16) body(Encoding<WeightFormat::kF16>());
+  if (layout.format == WeightFormat::kF32) body(F32Encoding());
+  if (layout.format == WeightFormat::kFp8) body(Encoding<WeightFormat::kFp8>());
+  if (layout.format == WeightFormat::kNvfp4) body(Encoding<WeightFormat::kNvfp4>());
 }
 
 const float* output_factors(const Strip& strip) {
@@ -164,12 +182,13 @@ const float* output_factors(const Strip& strip) {
 }
 
 void multiply_floats(const Strip& strip, const std::byte* input, int rows, float* sums) {
-  with_float_format(strip.layout.format, [&](auto format) HWY_ATTR {
-    constexpr WeightFormat kFormat = decltype(format)::value;
-    if constexpr (is_quantized(kFormat)) {
-      if (rows > FloatTile<kFormat>::kMaxHeight) return walk_strip<WideningTile<kFormat>>(strip, {input, rows}, sums);
+  with_encoding(strip.layout, [&](auto encoding) HWY_ATTR {
+    using Codes = decltype(encoding);
+    const StripInput packed{input, rows, row_pieces(InputForm::kFloat, strip.layout.columns), Codes::kBlockPieces};
+    if constexpr (is_quantized(Codes::kFormat)) {
+      if (rows > FloatTile<Codes>::kMaxHeight) return walk_strip<WideningTile<Codes>>(strip, packed, sums);
     }
-    walk_strip<FloatTile<kFormat>>(strip, {input, rows}, sums);
+    walk_strip<FloatTile<Codes>>(strip, packed, sums);
   });
   if (!has_output_factors(strip.layout.format)) return;
   const float* factors = output_factors(strip);
@@ -179,10 +198,10 @@ void multiply_floats(const Strip& strip, const std::byte* input, int rows, float
 
 void pack_floats(const float* x, int columns, int row, int rows, std::byte* input) {
   const int count = ceil_div(columns, kFloatBlockColumns);
-  const RowRuns<FloatRun> runs(input, count, row, rows);
-  runs[count - 1] = {};
+  const RowPieces<FloatPiece> pieces(input, count, row, rows);
+  pieces[count - 1] = {};
   for_each_vector(columns, [&](unsigned column, int lanes) HWY_ATTR {
-    store(load(x + column, lanes), runs[column / kFloatBlockColumns].values + column % kFloatBlockColumns);
+    store(load(x + column, lanes), pieces[column / kFloatBlockColumns].values + column % kFloatBlockColumns);
   });
 }
 
@@ -192,13 +211,17 @@ void unpack_affine(const Strip& strip, int first_column, int output, Square& wei
   const StripLayout& layout = strip.layout;
   const std::byte* block = strip.data + static_cast<size_t>(first_column / layout.block_columns) * layout.block_bytes();
   const Floats scales = load_as_floats(layout.scale_type, block + layout.code_bytes(), output);
-  const Floats biases = load_as_floats(layout.scale_type, block + layout.code_bytes(), kStripOutputs + output);
-  const int bits = value_bits(layout.format);
-  for (int i = 0, column = first_column % layout.block_columns; i < kFloatBlockColumns; ++i, ++column) {
-    const Words words = load_words(block + column * bits / 32 * kWordRowBytes + 4 * output);
-    const int shift = 8 * (column % 4) + (bits == 4 ? column & 4 : 0);
-    const Words codes = hn::ShiftRightSame(words, shift) & hn::Set(kU32, (1U << bits) - 1);
-    store(hn::MulAdd(hn::ConvertTo(kF32, hn::BitCast(kI32, codes)), scales, biases), weights[into + i] + output);
+  const Floats biases = load_biases(layout, block + layout.code_bytes(), output, scales);
+  const int bits = layout.code_bits();
+  const std::byte* piece = block + first_column % layout.block_columns * bits / 32 * kWordRowBytes + 4 * output;
+  for (int quad = 0; quad < kPieceQuads; ++quad) {
+    const Words codes = bits == 4   ? load_quad<4>(piece, quad)
+                        : bits == 6 ? load_quad<6>(piece, quad)
+                                    : load_quad<8>(piece, quad);
+    for (int i = 0; i < 4; ++i) {
+      const Ints code = hn::BitCast(kI32, hn::ShiftRightSame(codes, 8 * i) & hn::Set(kU32, 0xFF));
+      store(hn::MulAdd(hn::ConvertTo(kF32, code), scales, biases), weights[into + 4 * quad + i] + output);
+    }
   }
 }
 
@@ -209,15 +232,15 @@ void unpack_panel(const Strip& strip, int first_column, int output, Square& weig
     if (is_affine(layout.format)) {
       for (int v = 0; v < 2; ++v) unpack_affine(strip, first_column + i, output + v * kLanes, weights, i);
     }
-    with_float_format(layout.format, [&](auto format) HWY_ATTR {
-      using Reader = BlockReader<format(), 2>;
-      const size_t block = (first_column + i) / kFloatBlockColumns;
-      const Reader reader(strip.data + block * Reader::kLayout.block_bytes(), output);
+    with_encoding(layout, [&](auto encoding) HWY_ATTR {
+      using Codes = decltype(encoding);
+      const PieceReader<Codes, 2> reader(strip.data, (first_column + i) / kPieceColumns, output);
       for (int column = 0; column < kFloatBlockColumns; ++column) {
         STRETTO_UNROLL
         for (int v = 0; v < 2; ++v) {
           Floats value = reader.read(column, v);
-          if constexpr (has_output_factors(format())) value = value * load(output_factors(strip) + output + v * kLanes);
+          if constexpr (has_output_factors(Codes::kFormat))
+            value = value * load(output_factors(strip) + output + v * kLanes);
           store(value, weights[i + column] + output + v * kLanes);
         }
       }
@@ -266,12 +289,13 @@ void multiply_transposed(const Strip& strip, int first_column, const std::byte* 
   constexpr int kBlocks = kStripOutputs / kFloatBlockColumns;
   const StripLayout& layout = strip.layout;
   const size_t next_block = ceil_div(first_column + kStripOutputs, layout.block_columns);
-  const TileWork<FloatRun> work{.weights = reinterpret_cast<std::byte*>(transposed),
-                                .blocks = kBlocks,
-                                .resumed = true,
-                                .ahead = strip.data + next_block * layout.block_bytes(),
-                                .ahead_bytes = ceil_div(kStripOutputs, layout.block_columns) * layout.block_bytes()};
-  walk_rows<FloatTile<WeightFormat::kF32>>(work, {input, rows}, 0, kBlocks, sums);
+  const TileWork<FloatPiece> work{.weights = reinterpret_cast<std::byte*>(transposed),
+                                  .blocks = kBlocks,
+                                  .pieces = kBlocks,
+                                  .resumed = true,
+                                  .ahead = strip.data + next_block * layout.block_bytes(),
+                                  .ahead_bytes = ceil_div(kStripOutputs, layout.block_columns) * layout.block_bytes()};
+  walk_rows<FloatTile<F32Encoding>>(work, {input, rows, kBlocks}, 0, sums);
 }
 
 }  // namespace

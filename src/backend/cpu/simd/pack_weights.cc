@@ -86,13 +86,27 @@ HWY_INLINE void spread_nibbles(const uint32_t* words, std::byte* to) {
   }
 }
 
+// Four rows of words become three. The last row's codes go two bits at a time to the top of the other rows' bytes.
+HWY_INLINE void squeeze_six_bits(const uint32_t* words, std::byte* to) {
+  for (int output = 0; output < kStripOutputs; output += kLanes) {
+    const Words last = hn::LoadU(kU32, words + 3 * kStripOutputs + output);
+    STRETTO_UNROLL
+    for (int word = 0; word < 3; ++word) {
+      const Words top = hn::ShiftLeftSame(last, 6 - 2 * word) & hn::Set(kU32, 0xC0C0C0C0);
+      const int index = word * kStripOutputs + output;
+      hn::StoreU(hn::LoadU(kU32, words + index) | top, kU32, reinterpret_cast<uint32_t*>(to) + index);
+    }
+  }
+}
+
 void pack_codes(const WeightView& view, const StripLayout& layout, std::byte* strip) {
-  const int block_words = layout.code_bytes() / kWordRowBytes;
+  const int block_words = layout.block_columns * value_bits(view.format) / 32;
   const int row_words = layout.blocks() * block_words;
   const auto row_bytes = static_cast<int>(int64_t{view.cols} * value_bits(view.format) / 8);
   const int scale_bytes = layout.block_bytes() - layout.code_bytes();
   HWY_ALIGN uint32_t words[kLanes][kStripOutputs];
-  for (int word = 0, in_block = 0; word < row_words; ++word) {
+  const int step_words = layout.six_bit_codes ? 4 : 1;
+  for (int word = 0, in_block = 0; word < row_words; word += step_words) {
     if (word % kLanes == 0) transpose_words(view.values, view.rows, row_bytes, word, words);
     const uint32_t* from = words[word % kLanes];
     switch (view.format) {
@@ -100,10 +114,16 @@ void pack_codes(const WeightView& view, const StripLayout& layout, std::byte* st
       case WeightFormat::kF16: split_codes<uint16_t>(from, strip); break;
       case WeightFormat::kFp8: split_codes<uint8_t>(from, strip); break;
       case WeightFormat::kAffine4: spread_nibbles(from, strip); break;
-      default: std::memcpy(strip, from, kWordRowBytes);
+      default:
+        if (layout.six_bit_codes) {
+          squeeze_six_bits(from, strip);
+        } else {
+          std::memcpy(strip, from, kWordRowBytes);
+        }
     }
-    strip += kWordRowBytes;
-    if (++in_block == block_words) {
+    strip += (layout.six_bit_codes ? 3 : 1) * kWordRowBytes;
+    in_block += step_words;
+    if (in_block == block_words) {
       in_block = 0;
       strip += scale_bytes;
     }
@@ -128,10 +148,20 @@ void pack_strip(const WeightView& view, const StripLayout& layout, std::byte* st
   auto* factors = reinterpret_cast<float*>(strip + layout.factors_offset());
   if (is_affine(view.format)) {
     scatter(view.scales, view.rows, layout.blocks(), scales, layout.block_bytes());
-    scatter(view.biases, view.rows, layout.blocks(), scales + size * kStripOutputs, layout.block_bytes());
+    if (!layout.zero_point)
+      scatter(view.biases, view.rows, layout.blocks(), scales + size * kStripOutputs, layout.block_bytes());
   } else if (view.format == WeightFormat::kNvfp4) {
     scatter(view.scales, view.rows, layout.blocks(), scales, layout.block_bytes());
     std::fill_n(factors, kStripOutputs, view.global_scale * kE4m3Deficit);
+  } else if (layout.is_grouped_fp8()) {
+    for (int block = 0; block < layout.blocks(); ++block, scales += layout.block_bytes()) {
+      const int group = block * kFp8GroupColumns / view.group_size;
+      for (int row = 0; row < kStripOutputs; ++row) {
+        reinterpret_cast<float*>(scales)[row] =
+            row < view.rows ? load_float(view.scale_type, view.scales.row(row), group) : 0;
+      }
+    }
+    std::fill_n(factors, kStripOutputs, kE4m3Deficit);
   } else if (view.format == WeightFormat::kFp8) {
     HWY_ALIGN std::byte row_scales[kWordRowBytes];
     scatter(view.scales, view.rows, 1, row_scales, 0);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <utility>
 
 // clang-format off
@@ -16,15 +17,33 @@ HWY_BEFORE_NAMESPACE();
 namespace stretto::cpu::HWY_NAMESPACE {
 namespace {
 
+// The cache's numbers are F32 or F16. They are rounded once, when they are stored, and all arithmetic on them is in
+// F32.
+using Half = hwy::float16_t;
+constexpr hn::Rebind<Half, decltype(kF32)> kF16;
+
+HWY_INLINE Floats load_cached(const float* from) { return load(from); }
+HWY_INLINE Floats load_cached(const Half* from) { return hn::PromoteTo(kF32, hn::LoadU(kF16, from)); }
+
+HWY_INLINE void store_cached(Floats value, float* to) { store(value, to); }
+
+// Saturates, since one infinite key would turn every later row into NaN.
+HWY_INLINE void store_cached(Floats value, Half* to) {
+  const Floats largest = splat(65504);
+  hn::StoreU(hn::DemoteTo(kF16, hn::IfThenElse(hn::Abs(value) > largest, hn::CopySign(largest, value), value)), kF16,
+             to);
+}
+
 // out[height, kPanel] (+)= x[height, steps] . panel[steps, kPanel].
+template <class Cached>
 struct PanelMatmul {
   const float* x;  // With a stride of kQueryStride.
-  const float* panel;
+  const Cached* panel;
   int steps;
   float* out;
   size_t out_stride;
   bool resumed;
-  const float* ahead;  // A panel to prefetch.
+  const Cached* ahead;  // A panel to prefetch.
 
   template <int Height>
   static HWY_NOINLINE void run(const PanelMatmul& work) {
@@ -38,9 +57,9 @@ struct PanelMatmul {
     }
     for (ptrdiff_t step = 0; step < work.steps; ++step) {
       STRETTO_UNROLL
-      for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float)) prefetch(work.ahead + step * kPanel + i);
-      const Floats left = load(work.panel + step * kPanel);
-      const Floats right = load(work.panel + step * kPanel + kLanes);
+      for (int i = 0; i < kPanel; i += kCacheLine / sizeof(Cached)) prefetch(work.ahead + step * kPanel + i);
+      const Floats left = load_cached(work.panel + step * kPanel);
+      const Floats right = load_cached(work.panel + step * kPanel + kLanes);
       STRETTO_UNROLL
       for (int r = 0; r < Height; ++r) {
         const Floats value = splat(work.x[r * kQueryStride + step]);
@@ -58,7 +77,7 @@ struct PanelMatmul {
   }
 };
 
-// Where a slot's numbers lie among a head's floats.
+// Where a slot's numbers lie among a head's.
 int key_index(HeadLayout layout, int slot, int i) {
   return (slot / kPanel * layout.head_size + i) * kPanel + slot % kPanel;
 }
@@ -66,18 +85,36 @@ int value_index(HeadLayout layout, int slot, int i) {
   return layout.head_size * kPageSlots + (i / kPanel * kPageSlots + slot) * kPanel + i % kPanel;
 }
 
-void store_kv_slot(const float* key, const float* value, HeadLayout layout, int slot, float* head) {
-  for (int i = 0; i < layout.head_size; ++i) head[key_index(layout, slot, i)] = key[i];
+template <class Cached>
+void store_slot(const float* key, const float* value, HeadLayout layout, int slot, Cached* head) {
+  Cached rounded_key[kMaxHeadSize];
   for (int i = 0; i < layout.padded_size(); i += kLanes) {
-    store(load(value + i, std::clamp(layout.head_size - i, 0, kLanes)), head + value_index(layout, slot, i));
+    const int lanes = std::clamp(layout.head_size - i, 0, kLanes);
+    store_cached(load(key + i, lanes), rounded_key + i);
+    store_cached(load(value + i, lanes), head + value_index(layout, slot, i));
+  }
+  for (int i = 0; i < layout.head_size; ++i) head[key_index(layout, slot, i)] = rounded_key[i];
+}
+
+void store_kv_slot(const float* key, const float* value, HeadLayout layout, int slot, std::byte* head) {
+  if (layout.type == FloatType::kF16) return store_slot(key, value, layout, slot, reinterpret_cast<Half*>(head));
+  store_slot(key, value, layout, slot, reinterpret_cast<float*>(head));
+}
+
+template <size_t Bytes>
+void move_slot(HeadLayout layout, int from_slot, const std::byte* from, int to_slot, std::byte* to) {
+  for (int i = 0; i < layout.head_size; ++i) {
+    std::memmove(to + Bytes * key_index(layout, to_slot, i), from + Bytes * key_index(layout, from_slot, i), Bytes);
+  }
+  for (int i = 0; i < layout.padded_size(); i += kPanel) {
+    std::memmove(to + Bytes * value_index(layout, to_slot, i), from + Bytes * value_index(layout, from_slot, i),
+                 Bytes * kPanel);
   }
 }
 
-void move_kv_slot(HeadLayout layout, int from_slot, const float* from, int to_slot, float* to) {
-  for (int i = 0; i < layout.head_size; ++i) to[key_index(layout, to_slot, i)] = from[key_index(layout, from_slot, i)];
-  for (int i = 0; i < layout.padded_size(); i += kLanes) {
-    store(load(from + value_index(layout, from_slot, i)), to + value_index(layout, to_slot, i));
-  }
+void move_kv_slot(HeadLayout layout, int from_slot, const std::byte* from, int to_slot, std::byte* to) {
+  const auto move = layout.type == FloatType::kF16 ? move_slot<sizeof(Half)> : move_slot<sizeof(float)>;
+  move(layout, from_slot, from, to_slot, to);
 }
 
 // Turns scores[first, end) into weights, which are 0 outside [lo, hi). A key's lane follows from its position, and
@@ -129,6 +166,7 @@ struct View {
 // A register tile of queries against a chunk. Both matmuls run over slots, for all the queries at once. A tree node
 // takes its scores to its keys' places for the softmax and its weights back; as its slots are in the order of its keys,
 // and the slots between them get weight 0, its sums are those of a chain.
+template <class Cached>
 class AttentionTile {
  public:
   AttentionTile(const AttentionChunk& chunk, const RowTiles& tiles, int tile)
@@ -154,6 +192,8 @@ class AttentionTile {
   }
 
  private:
+  using Panel = PanelMatmul<Cached>;
+
   static constexpr int kPathSlots = 64;
   static constexpr int kPages = (kChunkKeys + kPathSlots) / kPageSlots;
   static_assert(kPageSlots == 32 && kPages * kPageSlots <= kQueryStride);
@@ -174,10 +214,10 @@ class AttentionTile {
     return page;
   }
 
-  const float* keys_of(int page) const {
-    return reinterpret_cast<const float*>(chunk_.pages[chunk_.first_key / kPageSlots + page] + chunk_.head_offset);
+  const Cached* keys_of(int page) const {
+    return reinterpret_cast<const Cached*>(chunk_.pages[chunk_.first_key / kPageSlots + page] + chunk_.head_offset);
   }
-  const float* values_of(int page) const { return keys_of(page) + value_index(chunk_.layout, 0, 0); }
+  const Cached* values_of(int page) const { return keys_of(page) + value_index(chunk_.layout, 0, 0); }
 
   // The page a chunk later if it is sure to be read, or else the same one.
   int in_next_chunk(int page) const {
@@ -193,14 +233,14 @@ class AttentionTile {
     const int size = chunk_.layout.head_size;
     for (int page = next_page(-1), next = 0; page < kPages; page = next) {
       next = next_page(page);
-      const float* ahead = tile_ > 0       ? keys_of(share_of_next_chunk(page))
-                           : next < kPages ? keys_of(next)
-                                           : values_of(next_page(-1));
+      const Cached* ahead = tile_ > 0       ? keys_of(share_of_next_chunk(page))
+                            : next < kPages ? keys_of(next)
+                                            : values_of(next_page(-1));
       for (int slot = 0; slot < kPageSlots; slot += kPanel) {
         if ((seen_[page] >> slot & low_bits(kPanel)) == 0) continue;
-        run_tile<PanelMatmul>(
-            height_, PanelMatmul{chunk_.queries + first_query_ * kQueryStride, keys_of(page) + slot * size, size,
-                                 scores_[0] + page * kPageSlots + slot, kQueryStride, false, ahead + slot * size});
+        run_tile<Panel>(height_,
+                        Panel{chunk_.queries + first_query_ * kQueryStride, keys_of(page) + slot * size, size,
+                              scores_[0] + page * kPageSlots + slot, kQueryStride, false, ahead + slot * size});
       }
     }
   }
@@ -222,17 +262,17 @@ class AttentionTile {
     bool resumed = false;
     for (int page = next_page(-1), next = 0; page < kPages; page = next) {
       next = next_page(page);
-      const float* ahead = tile_ > 0       ? values_of(share_of_next_chunk(page))
-                           : next < kPages ? values_of(next)
-                                           : keys_of(in_next_chunk(next_page(-1)));
+      const Cached* ahead = tile_ > 0       ? values_of(share_of_next_chunk(page))
+                            : next < kPages ? values_of(next)
+                                            : keys_of(in_next_chunk(next_page(-1)));
       for (uint32_t rest = seen_[page]; rest != 0; resumed = true) {
         const int slot = std::countr_zero(rest);
         const int count = std::countr_one(rest >> slot);
         rest &= ~low_bits(slot + count);
         for (int i = 0; i < chunk_.layout.head_size; i += kPanel) {
-          run_tile<PanelMatmul>(height_, PanelMatmul{scores_[0] + page * kPageSlots + slot,
-                                                     keys_of(page) + value_index(chunk_.layout, slot, i), count,
-                                                     sums + i, sums_stride, resumed, ahead + i * kPageSlots});
+          run_tile<Panel>(
+              height_, Panel{scores_[0] + page * kPageSlots + slot, keys_of(page) + value_index(chunk_.layout, slot, i),
+                             count, sums + i, sums_stride, resumed, ahead + i * kPageSlots});
         }
       }
     }
@@ -250,9 +290,14 @@ class AttentionTile {
   int end_slot_ = 0;
 };
 
-void attend(const AttentionChunk& chunk) {
+template <class Cached>
+void attend_as(const AttentionChunk& chunk) {
   const RowTiles tiles{chunk.count};
-  for (int tile = 0; tile < tiles.count; ++tile) AttentionTile(chunk, tiles, tile).run();
+  for (int tile = 0; tile < tiles.count; ++tile) AttentionTile<Cached>(chunk, tiles, tile).run();
+}
+
+void attend(const AttentionChunk& chunk) {
+  chunk.layout.type == FloatType::kF16 ? attend_as<Half>(chunk) : attend_as<float>(chunk);
 }
 
 void convolve(const float* const* inputs, const float* weights, int taps, int size, float* out) {

@@ -35,35 +35,58 @@ HWY_INLINE Floats load_as_floats(FloatType type, const std::byte* plane, int ind
   }
 }
 
-// The vectors across a tile, each of which takes so many registers: as many as fit, to keep a low tile's sums
-// independent.
+// A quad is four consecutive columns, which is what one lane of an integer dot product takes.
+inline constexpr int kPieceQuads = kPieceColumns / 4;
+
+// One quad of a piece's affine codes for a vector of outputs, with a byte for each code.
+template <int Bits>
+HWY_INLINE Words load_quad(const std::byte* piece, int quad) {
+  const auto field = [piece](int word, int shift, uint32_t mask) HWY_ATTR {
+    const Words words = load_words(piece + word * kWordRowBytes);
+    return (shift == 0 ? words : hn::ShiftRightSame(words, shift)) & hn::Set(kU32, mask * 0x01010101U);
+  };
+  if constexpr (Bits == 4) return field(quad / 2, quad % 2 * 4, 0x0F);
+  if constexpr (Bits == 6)
+    return quad < 3 ? field(quad, 0, 0x3F) : field(0, 6, 0x03) | field(1, 4, 0x0C) | field(2, 2, 0x30);
+  return load_words(piece + quad * kWordRowBytes);
+}
+
+// The biases that go with `scales`, from the planes at the end of an affine block.
+HWY_INLINE Floats load_biases(const StripLayout& layout, const std::byte* planes, int output, Floats scales) {
+  return layout.zero_point ? scales * splat(-*layout.zero_point)
+                           : load_as_floats(layout.scale_type, planes, kStripOutputs + output);
+}
+
+// How many vectors wide a tile is, if each takes `registers` registers. It is as wide as fits, so that a tile of few
+// rows still has enough independent sums to hide the latency of an addition.
 constexpr int tile_vectors(int registers) {
   int vectors = std::min(kStripOutputs / kLanes, 8);
   while (registers * vectors > kAccumulators + 4) vectors /= 2;
   return vectors;
 }
 
-// Row `row`'s first run in a packed input, and the distance to its next.
-template <class Run>
-struct RowRuns {
-  Run* first;
+// Row `row`'s first piece in a packed input, and the distance to its next.
+template <class Piece>
+struct RowPieces {
+  Piece* first;
   int stride;
 
-  RowRuns(std::byte* input, int runs, int row, int rows) {
+  RowPieces(std::byte* input, int pieces, int row, int rows) {
     const RowTiles tiles{rows};
     const int tile = tiles.tile_of(row);
-    first = reinterpret_cast<Run*>(input) + static_cast<size_t>(tiles.first_row(tile)) * (runs - 1) + row;
+    first = reinterpret_cast<Piece*>(input) + static_cast<size_t>(tiles.first_row(tile)) * (pieces - 1) + row;
     stride = tiles.height(tile);
   }
-  Run& operator[](int run) const { return first[run * stride]; }
+  Piece& operator[](int piece) const { return first[piece * stride]; }
 };
 
 // One tile of rows against some blocks of a strip.
-template <class Run>
+template <class Piece>
 struct TileWork {
   const std::byte* weights;
   int blocks;
-  const Run* input;
+  int pieces;  // Of each row of the input. The last block of a strip may have fewer than the others.
+  const Piece* input;
   float* sums;   // [height, kStripOutputs].
   bool resumed;  // Whether `sums` has earlier blocks' results.
 
@@ -75,7 +98,8 @@ struct TileWork {
 struct StripInput {
   const std::byte* data;
   int rows;
-  int runs_per_block = 1;
+  int row_pieces;
+  int block_pieces = 1;
 };
 
 // A kernel may replace these.
@@ -86,15 +110,15 @@ struct TileDefaults {
   static const std::byte* prepare_chunk(const std::byte* weights, int /*blocks*/) { return weights; }
 };
 
-// Runs a kernel for every tile of rows over one chunk, which starts at block `first` of the strip's `blocks`.
-template <class Kernel, class Run, class... Extra>
-void walk_rows(TileWork<Run> work, const StripInput& input, int first, int blocks, float* sums, const Extra&... extra) {
+// Runs a kernel for every tile of rows over one chunk, which starts at piece `first` of each row.
+template <class Kernel, class Piece, class... Extra>
+void walk_rows(TileWork<Piece> work, const StripInput& input, int first, float* sums, const Extra&... extra) {
   const RowTiles tiles{input.rows};
   work.ahead_bytes = ceil_div(work.ahead_bytes, tiles.count);
   for (int tile = 0, row = 0; tile < tiles.count; ++tile) {
     const int height = tiles.first_row(tile + 1) - row;
-    const size_t first_run = (static_cast<size_t>(row) * blocks + first * height) * input.runs_per_block;
-    work.input = reinterpret_cast<const Run*>(input.data) + first_run;
+    const size_t first_piece = static_cast<size_t>(row) * input.row_pieces + first * height;
+    work.input = reinterpret_cast<const Piece*>(input.data) + first_piece;
     work.sums = sums + row * kStripOutputs;
     run_tile<Kernel, Kernel::kMaxHeight>(height, work, extra...);
     work.ahead += work.ahead_bytes;
@@ -113,12 +137,15 @@ void walk_strip(const Strip& strip, const StripInput& input, float* sums, const 
   for (int first = 0; first < blocks; first += chunk_blocks) {
     const std::byte* chunk = strip.data + static_cast<size_t>(first) * block_bytes;
     const int count = std::min(chunk_blocks, blocks - first);
-    const TileWork<typename Kernel::Run> work{.weights = kernel.prepare_chunk(chunk, count),
-                                              .blocks = count,
-                                              .resumed = first > 0,
-                                              .ahead = chunk + lead,
-                                              .ahead_bytes = count * block_bytes};
-    walk_rows<Kernel>(work, input, first, blocks, sums, extra...);
+    const int first_piece = first * input.block_pieces;
+    const TileWork<typename Kernel::Piece> work{
+        .weights = kernel.prepare_chunk(chunk, count),
+        .blocks = count,
+        .pieces = std::min(count * input.block_pieces, input.row_pieces - first_piece),
+        .resumed = first > 0,
+        .ahead = chunk + lead,
+        .ahead_bytes = count * block_bytes};
+    walk_rows<Kernel>(work, input, first_piece, sums, extra...);
   }
 }
 
@@ -126,8 +153,8 @@ void walk_strip(const Strip& strip, const StripInput& input, float* sums, const 
 template <int StepBytes>
 class Prefetcher {
  public:
-  template <class Run>
-  HWY_INLINE Prefetcher(const TileWork<Run>& work, int steps)
+  template <class Piece>
+  HWY_INLINE Prefetcher(const TileWork<Piece>& work, int steps)
       : next_(work.ahead), stride_(ceil_div(work.ahead_bytes, steps * kPerStep)) {}
 
   HWY_INLINE void step() {
