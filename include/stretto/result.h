@@ -21,10 +21,14 @@ struct Candidate {
   float logprob = 0;
 };
 
+// The part of a reply that a token belongs to. The markers around a thought or a call belong to it.
+enum class ReplyPart { kAnswer, kThought, kToolCall };
+
 struct OutputToken {
   int32_t id = 0;
   float logprob = 0;           // Before bias, penalties and temperature.
   std::vector<Candidate> top;  // The `top_logprobs` likeliest tokens at this position.
+  ReplyPart part = ReplyPart::kAnswer;
 };
 
 struct ToolCall {
@@ -73,6 +77,8 @@ struct Result {
 
   // With `prompt_logprobs`: each token of the prompt after the first, given those before it.
   std::vector<OutputToken> prompt_logprobs;
+
+  std::string stop_string;  // The one of the request's `stop` strings that ended the reply; empty if none did.
 };
 
 }  // namespace stretto

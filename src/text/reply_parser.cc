@@ -111,9 +111,13 @@ class ReplyParser::Machine {
     if (options.tools != nullptr && syntax.has_tool_calls()) calls_.emplace(*options.tools, syntax.string_quote);
   }
 
-  void push(Token token, ReplyDelta& delta) {
+  ReplyPart push(Token token, ReplyDelta& delta) {
+    const State before = state_;
     lexer_.push(token);
     drain(lexer_, delta);
+    const State state = state_ == State::kContent ? before : state_;
+    if (state == State::kCall) return ReplyPart::kToolCall;
+    return state == State::kThought && parse_reasoning_ ? ReplyPart::kThought : ReplyPart::kAnswer;
   }
 
   void finish(ReplyDelta& delta) {
@@ -126,6 +130,7 @@ class ReplyParser::Machine {
   }
 
   bool stopped() const { return lexer_.stopped(); }
+  const std::string& stop_string() const { return lexer_.stop_string(); }
   bool in_reasoning() const { return state_ == State::kThought; }
 
  private:
@@ -257,7 +262,8 @@ ReplyParser::ReplyParser(const Tokenizer& tokenizer, const ReplySyntax& syntax, 
 ReplyParser::ReplyParser(ReplyParser&&) noexcept = default;
 ReplyParser::~ReplyParser() = default;
 
-void ReplyParser::push(Token token, ReplyDelta& delta) { machine_->push(token, delta); }
+const std::string& ReplyParser::stop_string() const { return machine_->stop_string(); }
+ReplyPart ReplyParser::push(Token token, ReplyDelta& delta) { return machine_->push(token, delta); }
 void ReplyParser::finish(ReplyDelta& delta) { machine_->finish(delta); }
 bool ReplyParser::stopped() const { return machine_->stopped(); }
 bool ReplyParser::in_reasoning() const { return machine_->in_reasoning(); }

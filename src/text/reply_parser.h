@@ -56,13 +56,14 @@ class ReplyParser {
   ReplyParser(ReplyParser&&) noexcept;
   ~ReplyParser();
 
-  // Tokens after a stop string are ignored.
-  void push(Token token, ReplyDelta& delta);
+  // Returns the part that the token belongs to. Tokens after a stop string are ignored.
+  ReplyPart push(Token token, ReplyDelta& delta);
 
   // Releases what was held back. Call it once, however the reply ended.
   void finish(ReplyDelta& delta);
 
-  bool stopped() const;       // Whether a stop string matched.
+  bool stopped() const;  // Whether a stop string matched.
+  const std::string& stop_string() const;
   bool in_reasoning() const;  // Whether a thought is open, even if reasoning is not being parsed.
 
  private:

@@ -25,7 +25,7 @@ StopStrings::StopStrings(std::vector<std::string> stops) {
 }
 
 std::string StopStrings::push(std::string_view text) {
-  if (stopped_ || text.empty()) return {};
+  if (stopped() || text.empty()) return {};
   size_t longest_partial = 0;
   for (const char next : text) {
     held_ += next;
@@ -37,7 +37,7 @@ std::string StopStrings::push(std::string_view text) {
       if (matcher.matched == matcher.text.size()) longest_complete = std::max(longest_complete, matcher.matched);
     }
     if (longest_complete > 0) {
-      stopped_ = true;
+      match_ = held_.substr(held_.size() - longest_complete);
       held_.resize(held_.size() - longest_complete);
       return std::exchange(held_, {});
     }

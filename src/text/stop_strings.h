@@ -19,7 +19,8 @@ class StopStrings {
   // Returns what was held back, and starts afresh unless stopped.
   std::string flush();
 
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !match_.empty(); }
+  const std::string& match() const { return match_; }  // The stop string that was found, if any.
 
  private:
   // A Knuth-Morris-Pratt matcher, so that time is linear however a stop string repeats itself.
@@ -34,7 +35,7 @@ class StopStrings {
 
   std::vector<Matcher> matchers_;
   std::string held_;
-  bool stopped_ = false;
+  std::string match_;
 };
 
 }  // namespace stretto

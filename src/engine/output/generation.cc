@@ -44,7 +44,7 @@ Generation::State::State(ReplyContext context, const PreparedRequest& prepared)
 
 bool Generation::State::on_token(const Score& score, bool shown) {
   tokens_.push_back(to_output(score, sequence.settings().sampling.top_logprobs));
-  if (shown) parser_.push(score.token, delta_);
+  if (shown) tokens_.back().part = parser_.push(score.token, delta_);
   return !parser_.stopped();
 }
 
@@ -94,6 +94,7 @@ void Generation::State::on_end(const std::exception_ptr& error) {
     parser_.finish(delta_);
     publish(std::nullopt);
     result_.finish_reason = sequence.finish_reason().value_or(FinishReason::kCancelled);
+    result_.stop_string = parser_.stop_string();
     result_.stats = collect_statistics(*this, context_.target, context_.weight_bytes + peak_cache_bytes);
   } catch (...) {
     error_ = std::current_exception();

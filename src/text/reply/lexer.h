@@ -37,6 +37,7 @@ class Lexer {
 
   bool is_marker(Token token) const { return spelling_of(token) != nullptr; }
   bool stopped() const { return stop_strings_.stopped(); }
+  const std::string& stop_string() const { return stop_strings_.match(); }
 
  private:
   struct Spelling {
