@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "image/image.h"
 
@@ -11,6 +12,11 @@ namespace stretto {
 
 Image decode_png(std::span<const std::byte> file);
 Image decode_jpeg(std::span<const std::byte> file);
+Image decode_webp(std::span<const std::byte> file);
+Image decode_gif(std::span<const std::byte> file);
+
+// Turns RGBA into RGB, in place.
+void lay_over_white(std::vector<uint8_t>& rgba);
 
 // Rejects more than kMaxImagePixels. Called on a file's header, before anything of that size is allocated.
 void check_pixel_count(int64_t width, int64_t height);

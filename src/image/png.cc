@@ -11,15 +11,6 @@
 namespace stretto {
 namespace {
 
-void lay_over_white(std::vector<uint8_t>& rgba) {
-  const size_t pixels = rgba.size() / 4;
-  for (size_t i = 0; i < pixels; ++i) {
-    const int alpha = rgba[4 * i + 3];
-    for (size_t c = 0; c < 3; ++c) rgba[3 * i + c] = 255 - multiply_levels(255 - rgba[4 * i + c], alpha);
-  }
-  rgba.resize(3 * pixels);
-}
-
 class PngReader {
  public:
   explicit PngReader(std::span<const std::byte> file) : unread_(file) {

@@ -71,6 +71,16 @@ void collect_special_tokens(const Json& config, Json::object_t& tokens) {
   }
 }
 
+Json read_special_tokens(const fs::path& folder, const Json& config) {
+  Json::object_t tokens;
+  collect_special_tokens(read_object(folder / "special_tokens_map.json"), tokens);
+  for (const char* group : {"extra_special_tokens", "model_specific_special_tokens"}) {
+    if (const auto found = config.find(group); found != config.end()) collect_special_tokens(*found, tokens);
+  }
+  collect_special_tokens(config, tokens);
+  return tokens;
+}
+
 // Handing JSON to a template. Strings are views of the JSON, which outlives the rendering.
 
 Text to_text(Arena& arena, const std::string& string, bool untrusted) {
@@ -142,6 +152,7 @@ struct ChatTemplate::Parts {
         program(jinja::parse(source)),
         iterates_content(jinja::iterates_content(program)) {
     if (tool_use_text) tool_use_program.emplace(jinja::parse(*tool_use_text));
+    source += tool_use_text.value_or("");
   }
 
   std::string source;
@@ -161,17 +172,26 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder) {
   if (!sources.standard) sources = sources_in(config, config_path);
   if (!sources.standard) return std::nullopt;
 
-  Json::object_t tokens;
-  collect_special_tokens(read_object(folder / "special_tokens_map.json"), tokens);
-  for (const char* group : {"extra_special_tokens", "model_specific_special_tokens"}) {
-    if (const auto found = config.find(group); found != config.end()) collect_special_tokens(*found, tokens);
-  }
-  collect_special_tokens(config, tokens);
-  return ChatTemplate(std::make_shared<Parts>(std::move(*sources.standard), sources.tool_use, std::move(tokens)));
+  return ChatTemplate(
+      std::make_shared<Parts>(std::move(*sources.standard), sources.tool_use, read_special_tokens(folder, config)));
 }
 
-ChatTemplate::ChatTemplate(std::string source, const Json& special_tokens)
-    : parts_(std::make_shared<Parts>(std::move(source), std::nullopt, special_tokens)) {}
+ChatTemplate ChatTemplate::load_file(const fs::path& file, const fs::path& folder) {
+  std::string source = read_text_file(file);
+  Json tokens = read_special_tokens(folder, read_object(folder / "tokenizer_config.json"));
+  try {
+    return ChatTemplate(std::make_shared<Parts>(std::move(source), std::nullopt, std::move(tokens)));
+  } catch (const Error& error) {
+    throw_error(error.kind(), file.string() + ": " + error.what());
+  }
+}
+
+ChatTemplate::ChatTemplate(std::string source, const Json& tokenizer_config,
+                           const std::optional<std::string>& tool_use) {
+  Json::object_t tokens;
+  collect_special_tokens(tokenizer_config, tokens);
+  parts_ = std::make_shared<Parts>(std::move(source), tool_use, std::move(tokens));
+}
 
 ChatTemplate::ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 

@@ -177,7 +177,33 @@ def test_too_many_pixels_are_refused(driver):
         assert "50000 x 60000 pixels, over the limit" in driver.refusal(data)
 
 
-@pytest.mark.parametrize("name", ["WebP", "GIF", "BMP", "TIFF"])
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("WebP", "RGB", {"quality": 70}),
+        ("WebP", "RGBA", {"lossless": True}),
+        ("WebP", "RGB", {"save_all": True, "append_images": [noise().rotate(180)]}),
+        ("GIF", "RGB", {"interlace": True}),
+        ("GIF", "L", {"interlace": False, "transparency": 7}),
+        ("GIF", "RGB", {"save_all": True, "append_images": [noise().rotate(180)]}),
+    ],
+)
+def test_webp_and_gif(driver, name, mode, options):
+    data = encode(noise(mode), name, **options)
+    first = Image.open(io.BytesIO(data)).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", first.size, "white"), first).convert("RGB")
+    np.testing.assert_array_equal(driver.pixels(data, "decode"), expected)
+    assert f"cannot read the {name} image" in driver.refusal(data[: len(data) // 4])
+
+
+def test_a_webp_is_turned_upright(driver):
+    exif = Image.Exif()
+    exif[ORIENTATION] = 6
+    data = encode(noise(), "WebP", lossless=True, exif=exif)
+    np.testing.assert_array_equal(driver.pixels(data, "decode"), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize("name", ["BMP", "TIFF"])
 def test_other_formats_are_named(driver, name):
     assert f"{name} images are not supported" in driver.refusal(encode(noise(), name))
 
