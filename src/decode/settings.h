@@ -26,7 +26,8 @@ struct SamplingSettings {
   float frequency_penalty = 0;
   std::vector<std::pair<Token, float>> logit_bias;
   uint64_t seed = 0;
-  int top_logprobs = 0;
+  int top_logprobs = 0;               // How many tokens are listed at each position,
+  std::vector<Token> logprob_tokens;  // of which these come first, and then the likeliest.
 
   bool operator==(const SamplingSettings&) const = default;
 };
@@ -45,6 +46,7 @@ struct Settings {
   MaskedSettings masked;
   CanvasSettings canvas;
   TurboSettings turbo;
+  std::vector<GivenRow> given;  // From the reply's first position on. They may reach past `max_tokens`.
 
   bool operator==(const Settings&) const = default;
 };

@@ -26,6 +26,11 @@ struct TargetTraits {
   Token mask_token = kNoToken;  // For the methods that fill masks.
   bool has_draft_lora = false;
   int canvas_length = 0;  // For the methods that denoise a canvas.
+
+  // For block diffusion. A row that writes one of these tokens is removed, or gets a new mask before it.
+  Token delete_token = kNoToken;
+  Token split_token = kNoToken;
+  bool routes_by_block = false;  // The rows of a block choose their experts together, so its length is fixed.
 };
 
 // Where a layer's keys and values lie in its model's cache.

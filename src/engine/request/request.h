@@ -22,6 +22,7 @@ struct Request {
   const ServedModel* model = nullptr;
   JsonRef id;
   PromptInput input;
+  CanvasInput canvas;
   Settings settings;
 
   // The method as it was asked for; see Method. Reading resolves these into `settings.method`.
