@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/forwarding_backend.h"
 
 namespace stretto::bench {
 
@@ -14,9 +14,9 @@ struct Traffic {
   std::vector<int> experts_touched;  // In each layer that has experts.
 };
 
-class Meter final : public Backend {
+class Meter final : public ForwardingBackend {
  public:
-  explicit Meter(std::unique_ptr<Backend> device) : device_(std::move(device)) {}
+  using ForwardingBackend::ForwardingBackend;
 
   // Around a pass that is not timed, since metering allocates memory for the routers' choices.
   void start() { metering_ = true; }
@@ -26,45 +26,6 @@ class Meter final : public Backend {
   void route(const Route& op) override;
   void experts(const Experts& op) override;
   void score(const Scoring& op) override;
-
-  const DeviceProperties& properties() const override { return device_->properties(); }
-  size_t available_bytes() const override { return device_->available_bytes(); }
-  Buffer allocate(size_t bytes) override { return device_->allocate(bytes); }
-  void upload(std::span<const std::byte> host, std::byte* device) override { device_->upload(host, device); }
-  void download(const std::byte* device, std::span<std::byte> host) override { device_->download(device, host); }
-  void copy(const std::byte* from, std::byte* to, size_t bytes) override { device_->copy(from, to, bytes); }
-  void zero(std::byte* device, size_t bytes) override { device_->zero(device, bytes); }
-  std::unique_ptr<Matrix> load(const MatrixSource& source) override { return device_->load(source); }
-  std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) override { return device_->load(experts); }
-  size_t page_layer_bytes(const AttentionShape& shape) const override { return device_->page_layer_bytes(shape); }
-  size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override {
-    return device_->delta_net_layer_bytes(shape);
-  }
-  const std::byte* upload_input_bytes(std::span<const std::byte> host) override {
-    return device_->upload_input_bytes(host);
-  }
-  void embed(const Matrix& table, DeviceSpan<const Token> tokens, float scale, Rows out) override {
-    device_->embed(table, tokens, scale, out);
-  }
-  void gather(DeviceSpan<const float* const> from, Rows out) override { device_->gather(from, out); }
-  void scatter(Rows x, DeviceSpan<float* const> to, int offset) override { device_->scatter(x, to, offset); }
-  void rotary_angles(DeviceSpan<const int32_t> positions, Rows frequencies, float magnitude, Rows out) override {
-    device_->rotary_angles(positions, frequencies, magnitude, out);
-  }
-  void norm(const Norm& op) override { device_->norm(op); }
-  void combine(const Combine& op) override { device_->combine(op); }
-  void gate(const Gate& op) override { device_->gate(op); }
-  const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
-                                      std::span<const KvRow> rows) override {
-    return device_->plan_attention(shape, segments, rows);
-  }
-  void attention(const Attention& op) override { device_->attention(op); }
-  void move_kv(const MoveKv& op) override { device_->move_kv(op); }
-  void delta_net(const DeltaNet& op) override { device_->delta_net(op); }
-  void submit() override { device_->submit(); }
-  std::span<const Score> wait() override { return device_->wait(); }
-  void abandon() noexcept override { device_->abandon(); }
-  double measure_read_bandwidth() override { return device_->measure_read_bandwidth(); }
 
  private:
   struct Routing {
@@ -76,7 +37,6 @@ class Meter final : public Backend {
 
   int count_touched(const Routing& routing);
 
-  std::unique_ptr<Backend> device_;
   bool metering_ = false;
   std::set<const Matrix*> matrices_;
   std::vector<Routing> routings_;

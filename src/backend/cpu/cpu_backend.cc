@@ -18,8 +18,6 @@ namespace stretto {
 namespace cpu {
 namespace {
 
-constexpr int kMaxThreads = 4096;
-
 // The best of several tries, since processors differ in how many streams their prefetchers like.
 double measure_read_bandwidth(Machine& machine) {
   constexpr size_t kTaskBytes = size_t{2} << 20;
@@ -61,8 +59,8 @@ DeviceProperties describe(const Machine& machine) {
 // Every op has run by the time that its call returns.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(int threads, std::string_view simd_target)
-      : machine_(threads, simd_target), properties_(describe(machine_)) {}
+  CpuBackend(const BackendOptions& options, std::string_view simd_target)
+      : machine_(options, simd_target), properties_(describe(machine_)) {}
 
   const DeviceProperties& properties() const override { return properties_; }
 
@@ -81,7 +79,7 @@ class CpuBackend final : public Backend {
   }
 
   size_t page_layer_bytes(const AttentionShape& shape) const override {
-    return shape.kv_heads * HeadLayout{shape.head_size}.bytes();
+    return shape.kv_heads * machine_.head_layout(shape).bytes();
   }
   size_t delta_net_layer_bytes(const DeltaNetShape& shape) const override { return cpu::delta_net_layer_bytes(shape); }
 
@@ -171,11 +169,7 @@ class CpuBackend final : public Backend {
 }  // namespace cpu
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options, std::string_view simd_target) {
-  const int threads = options.threads;
-  if (threads < 0 || threads > cpu::kMaxThreads) {
-    reject("the thread count must be from 0 to {}, not {}", cpu::kMaxThreads, threads);
-  }
-  return std::make_unique<cpu::CpuBackend>(threads > 0 ? threads : cpu::usable_cores(), simd_target);
+  return std::make_unique<cpu::CpuBackend>(options, simd_target);
 }
 
 }  // namespace stretto
