@@ -9,6 +9,7 @@
 #include "backend/attention.h"
 #include "backend/buffer.h"
 #include "backend/delta_net.h"
+#include "backend/drafting.h"
 #include "backend/ops.h"
 #include "backend/routing.h"
 #include "backend/rows.h"
@@ -86,6 +87,9 @@ class Backend {
   virtual void attention(const Attention& op) = 0;
   virtual void delta_net(const DeltaNet& op) = 0;
   virtual void score(const Scoring& op) = 0;
+  virtual void convolve_block(const BlockConvolution& op) = 0;
+  virtual void limit_logits(const LimitLogits& op) = 0;
+  virtual void pick_drafts(const PickDrafts& op) = 0;
 
   // Starts the ops so far. The host is then free for other work, but calls nothing here before `wait`.
   virtual void submit() = 0;

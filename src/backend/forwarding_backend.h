@@ -51,6 +51,9 @@ class ForwardingBackend : public Backend {
   void attention(const Attention& op) override { device_->attention(op); }
   void move_kv(const MoveKv& op) override { device_->move_kv(op); }
   void delta_net(const DeltaNet& op) override { device_->delta_net(op); }
+  void convolve_block(const BlockConvolution& op) override { device_->convolve_block(op); }
+  void limit_logits(const LimitLogits& op) override { device_->limit_logits(op); }
+  void pick_drafts(const PickDrafts& op) override { device_->pick_drafts(op); }
   void submit() override { device_->submit(); }
   std::span<const Score> wait() override { return device_->wait(); }
   void abandon() noexcept override { device_->abandon(); }

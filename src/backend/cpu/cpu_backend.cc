@@ -7,6 +7,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/delta_net.h"
+#include "backend/cpu/drafting.h"
 #include "backend/cpu/experts.h"
 #include "backend/cpu/route.h"
 #include "backend/cpu/rowwise.h"
@@ -127,6 +128,13 @@ class CpuBackend final : public Backend {
     if (op.hidden.count == 0) return;
     scores_.resize(std::max<size_t>(scores_.size(), op.first_score + op.hidden.count));
     scorer_.run(op, std::span(scores_).subspan(op.first_score, op.hidden.count));
+  }
+
+  void convolve_block(const BlockConvolution& op) override { cpu::convolve_block(machine_, op); }
+  void limit_logits(const LimitLogits& op) override { cpu::limit_logits(machine_, op); }
+  void pick_drafts(const PickDrafts& op) override {
+    scores_.resize(std::max<size_t>(scores_.size(), op.scores));
+    cpu::pick_drafts(machine_, op, scores_);
   }
 
   void submit() override {}

@@ -8,6 +8,7 @@
 #include "backend/cuda/matmul/experts.h"
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/ops/delta_net.h"
+#include "backend/cuda/ops/drafting.h"
 #include "backend/cuda/ops/route.h"
 #include "backend/cuda/ops/row_ops.h"
 #include "backend/cuda/runtime/probe.h"
@@ -85,6 +86,9 @@ class CudaBackend final : public Backend {
   void move_kv(const MoveKv& op) override { cuda::move_kv(queue_, op); }
   void delta_net(const DeltaNet& op) override { cuda::delta_net(queue_, op); }
   void score(const Scoring& op) override { cuda::score(queue_, op); }
+  void convolve_block(const BlockConvolution& op) override { cuda::convolve_block(queue_, op); }
+  void limit_logits(const LimitLogits& op) override { cuda::limit_logits(queue_, op); }
+  void pick_drafts(const PickDrafts& op) override { cuda::pick_drafts(queue_, op); }
 
   void submit() override { queue_.submit(); }
   std::span<const Score> wait() override { return queue_.wait(); }
