@@ -61,10 +61,10 @@ class Target : public Model {
   virtual const VisionTower* vision() const { return nullptr; }
 
  protected:
-  // Reads the vocabulary size and context length, over any defaults in the traits, and loads `<prefix>embed_tokens`
-  // and, unless it is tied, `head`.
+  // Reads the vocabulary size and context length, over any defaults in the traits, and loads `<prefix><embedding>`
+  // and `head`. A `tied` head is loaded only if the files hold one that differs from the embedding, as after training.
   void load_vocabulary(Loader& loader, const Config& config, const std::string& prefix, const std::string& head,
-                       bool tied);
+                       bool tied, const std::string& embedding = "embed_tokens");
 
   // Writes `x` to the rows' features if `layer` is tapped. `features` is the pass's outputs(&Row::features).
   void write_features(Pass& pass, DeviceSpan<float* const> features, int layer, const Rows& x) const;

@@ -69,8 +69,8 @@ def test_other_spellings(copy, same_replies, name, changes):
 
 def test_tensors_that_are_knowingly_skipped(copy, same_replies):
     checkpoint = copy("diffusion-gemma")
+    checkpoint.tensors["lm_head.weight"] = checkpoint.tensors["model.decoder.embed_tokens.weight"]
     for name in (
-        "lm_head.weight",
         "model.encoder.language_model.norm.weight",
         "model.encoder.vision_tower.encoder.layers.1.mlp.up_proj.input_max",
     ):

@@ -23,7 +23,7 @@ LlamaStack::LlamaStack(Loader& loader, const Config& config, LlamaStackSpec spec
   traits_ = spec_.traits;
   traits_.layers = spec_.config.layers;
   traits_.hidden_size = spec_.config.hidden_size;
-  load_vocabulary(loader, config, spec_.prefix, spec_.head, spec_.tied);
+  load_vocabulary(loader, config, spec_.prefix, spec_.head, spec_.tied, spec_.embedding);
 
   for (int i = 0; i < traits_.layers; ++i) {
     LlamaStackSpec::Layer& layer = spec_.layers[i];

@@ -29,6 +29,7 @@ struct LlamaStackSpec {
   bool tied = false;
 
   std::string prefix = "model.";  // Of the embedding, the layers and the final norm.
+  std::string embedding = "embed_tokens";
   std::string head = "lm_head";
   TargetTraits traits;  // Its vocabulary size and context length are defaults, which the config overrides.
 };
