@@ -15,7 +15,12 @@ struct PromptImages::InProgress {
 };
 
 PromptImages::PromptImages(const Target& target, CachePool& pool, const Sequence& sequence)
-    : target_(target), pool_(pool), sequence_(sequence) {}
+    : target_(target), pool_(pool), sequence_(sequence) {
+  for (const ImageKey& image : sequence.key().images) {
+    const int columns = sequence.image(grids_.size()).width / target.vision()->traits().cell_pixels;
+    grids_.push_back({image.begin, image.end, columns});
+  }
+}
 
 PromptImages::~PromptImages() = default;
 

@@ -5,9 +5,11 @@
 #include <deque>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "decode/sequence.h"
 #include "models/target.h"
+#include "runtime/image_grid.h"
 #include "runtime/plan.h"
 
 namespace stretto {
@@ -31,6 +33,9 @@ class PromptImages {
   // Makes the cells of the images among these rows their inputs.
   void attach(std::span<Row> rows) const;
 
+  // Of all the prompt's images, for Segment::images.
+  std::span<const ImageGrid> grids() const { return grids_; }
+
   // Frees the cells of the images that end at or before `position`.
   void release(int position);
 
@@ -46,6 +51,7 @@ class PromptImages {
   const Target& target_;
   CachePool& pool_;
   const Sequence& sequence_;
+  std::vector<ImageGrid> grids_;
   std::deque<Encoded> encoded_;  // Ascending.
   std::unique_ptr<InProgress> current_;
 };

@@ -1,6 +1,7 @@
 // Gemma's vision tower: from an image to the embeddings that stand for it in a prompt. It runs outside the pass.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -19,6 +20,9 @@ struct VisionTraits {
   Token begin = kNoToken;
   Token end = kNoToken;
   bool bidirectional = false;  // Whether the cells of an image see each other.
+
+  // The size at which the tower takes an image, as at most `budget` cells. If empty, every image fills the budget.
+  std::function<ImageSize(ImageSize original, int budget)> fit;
 };
 
 class VisionTower {
