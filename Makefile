@@ -3,7 +3,7 @@
 # make run            builds, fetches a small chat model and answers a prompt
 # make test           builds and runs the tests
 # make sanitize       fuzzes the parsers briefly under ASan and UBSan, which needs Clang
-# make lint           checks format, style and types
+# make lint           checks format, style, types and the layers' order
 # make release-check  runs the slow tests, which need PyTorch and the Hub, and scripts/release/*
 # make clean          removes the build folder
 #
@@ -54,15 +54,11 @@ sanitize: configure
 	JOBS=$(JOBS) tests/fuzz/run.sh -seed=1 -runs=2000
 
 lint: $(VENV)/lint/.ready configure-tests
+	$(VENV)/lint/bin/python scripts/check_layers.py
 	$(VENV)/lint/bin/python scripts/lint.py --build $(BUILD) --jobs $(JOBS)
 
 release-check: $(VENV)/release/.ready everything
-	$(VENV)/release/bin/python -m pytest -m slow
-	@for check in scripts/release/*; do \
-	  if [ -f "$$check" ] && [ -x "$$check" ]; then \
-	    echo "$$check"; PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" "$$check" || exit; \
-	  fi; \
-	done
+	PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" JOBS=$(JOBS) scripts/release_check.sh
 
 clean:
 	rm -rf $(BUILD)

@@ -7,13 +7,27 @@ if(APPLE)
 else()
   set(origin $ORIGIN)
 endif()
-set_target_properties(stretto PROPERTIES INSTALL_RPATH ${origin}/../lib/stretto)
-set_target_properties(stretto_library PROPERTIES INSTALL_RPATH ${origin}/stretto)
+get_filename_component(prefix_libraries ${STRETTO_PCRE2_LIBRARY} DIRECTORY)
 
 install(TARGETS stretto RUNTIME_DEPENDENCY_SET libraries RUNTIME DESTINATION bin)
 install(TARGETS stretto_library EXPORT stretto LIBRARY DESTINATION lib)
 
-get_filename_component(prefix_libraries ${STRETTO_PCRE2_LIBRARY} DIRECTORY)
+# CMake makes room for an installed file's run path by adding empty entries to the built file's, and the loader takes an
+# empty entry for the current folder. So the room is made here, by a longer spelling of the libraries' folder.
+function(set_run_paths target folder installed_path)
+  if(APPLE)
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH ${installed_path})
+    return()
+  endif()
+  string(REPEAT "/." 12 room)
+  set_target_properties(${target} PROPERTIES
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH ${prefix_libraries}${room} INSTALL_RPATH_USE_LINK_PATH ON)
+  set(file "\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${folder}/$<TARGET_FILE_NAME:${target}>")
+  install(CODE "file(RPATH_SET FILE \"${file}\" NEW_RPATH \"${installed_path}\")")
+endfunction()
+set_run_paths(stretto bin ${origin}/../lib/stretto)
+set_run_paths(stretto_library lib ${origin}/stretto)
+
 # The C++ runtime and OpenSSL must be the system's, since other code in the process uses those too.
 if(NOT CMAKE_CROSSCOMPILING)
   install(RUNTIME_DEPENDENCY_SET libraries

@@ -41,6 +41,12 @@ def test_the_program_needs_only_its_prefix_and_the_system(prefix, models):
         assert all(place.startswith((str(prefix), "/lib", "/usr/lib")) for place in places), places
 
 
+def test_no_run_path_reaches_the_current_folder(build_dir, prefix):
+    for file in (build_dir / "stretto", build_dir / "libstretto.so", prefix / "bin" / "stretto"):
+        (path,) = re.findall(r"R(?:UN)?PATH.*\[(.*)\]", run("readelf", "--dynamic", file).stdout)
+        assert all(entry.startswith(("/", "$ORIGIN")) for entry in path.split(":")), path
+
+
 def test_the_library_exports_only_its_api(prefix):
     symbols = run("nm", "--dynamic", "--defined-only", "--demangle", prefix / "lib" / "libstretto.so").stdout
     for name in ("stretto_submit", "Engine::submit", "inspect", "request_options", "write_quantized_model"):
