@@ -25,6 +25,8 @@ struct SamplingSettings {
   float presence_penalty = 0;
   float frequency_penalty = 0;
   std::vector<std::pair<Token, float>> logit_bias;
+  std::vector<Token> suppressed;        // By the checkpoint: never picked.
+  std::vector<Token> suppressed_first;  // Likewise, but only as the first token of the reply.
   uint64_t seed = 0;
   int top_logprobs = 0;               // How many tokens are listed at each position,
   std::vector<Token> logprob_tokens;  // of which these come first, and then the likeliest.

@@ -28,9 +28,10 @@ bool can_be_cut_anywhere(const LoadedModel& model) {
 }
 
 CheckpointDefaults checkpoint_defaults(const ModelFiles& files, const Target& target, const TextFiles& text) {
-  return read_checkpoint_defaults(target.traits().family,
-                                  {files.config, files.optional_config("generation_config.json"),
-                                   files.optional_config("processor_config.json"), text.eos});
+  return read_checkpoint_defaults(
+      target.traits(),
+      {files.config, files.optional_config("generation_config.json"), files.optional_config("processor_config.json")},
+      text);
 }
 
 }  // namespace

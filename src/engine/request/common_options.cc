@@ -59,7 +59,11 @@ void finish_reply_options(Request& r) {
     settings.max_tokens = r.model->max_tokens;
     if (settings.max_tokens == 0) reject_field("max_tokens", "max_tokens is 0; expected at least 1");
   }
-  if (r.ignore_eos) settings.stop_tokens.clear();
+  if (r.ignore_eos) {
+    settings.stop_tokens.clear();
+  } else {
+    r.stop.insert(r.stop.end(), r.model->stop_strings.begin(), r.model->stop_strings.end());
+  }
   settings.stop_tokens.insert(settings.stop_tokens.end(), r.extra_stop_tokens.begin(), r.extra_stop_tokens.end());
   settings.sampling.seed = r.seed ? *r.seed : draw_seed();
   r.logprobs |= settings.sampling.top_logprobs > 0;
@@ -74,7 +78,7 @@ constexpr Option kCommon[] = {
   {"stop", kStrings, "", {}, kAll, "Text that ends the reply, and is left out of it.", set_stop},
   {"stop_token_ids", kJson, "", {}, kAll, "Tokens that end the reply, besides the checkpoint's.",
    [](Request& r, Value v) { r.extra_stop_tokens = v.tokens(); }},
-  {"ignore_eos", kBoolean, "false", {}, kAll, "Go on past the checkpoint's stop tokens.",
+  {"ignore_eos", kBoolean, "false", {}, kAll, "Go on past the checkpoint's stop tokens and stop strings.",
    [](Request& r, Value v) { r.ignore_eos = v.boolean(); }},
   {"skip_special_tokens", kBoolean, "true", {}, kAll, "Leave special tokens out of the text.",
    [](Request& r, Value v) { r.skip_special_tokens = v.boolean(); }},

@@ -14,8 +14,9 @@ namespace stretto {
 // What the options need to know of the loaded model.
 struct ServedModel {
   const Target& target;
-  const DraftModel* draft_model;  // May be null.
-  int max_tokens = 0;             // If positive, what a request's `max_tokens` of 0 stands for.
+  const DraftModel* draft_model;          // May be null.
+  int max_tokens = 0;                     // If positive, what a request's `max_tokens` of 0 stands for.
+  std::vector<std::string> stop_strings;  // The checkpoint's, which count besides a request's own.
 };
 
 struct Request {

@@ -82,8 +82,12 @@ const Method& choose_method(const Request& request) {
 
 RequestReader::RequestReader(const Target& target, const DraftModel* draft_model, const CheckpointDefaults& checkpoint,
                              std::string_view defaults, bool lenient)
-    : model_{target, draft_model, checkpoint.max_tokens}, base_{.model = &model_}, lenient_(lenient) {
+    : model_{target, draft_model, checkpoint.max_tokens, checkpoint.stop_strings},
+      base_{.model = &model_},
+      lenient_(lenient) {
   base_.settings.stop_tokens = checkpoint.stop_tokens;
+  base_.settings.sampling.suppressed = checkpoint.suppressed;
+  base_.settings.sampling.suppressed_first = checkpoint.suppressed_first;
   base_.input.max_image_cells = checkpoint.max_image_cells;
   try {
     set_options(std::make_shared<Json>(checkpoint.options), base_);
