@@ -27,11 +27,14 @@ LlamaConfig LlamaConfig::read(const Config& config, const LlamaConfig& defaults)
   if (result.attention.bias && result.attention.output_gate) fail("{}: attention_bias is not supported", config.name());
 
   const char* experts_key = config.has("num_experts") ? "num_experts" : "num_local_experts";
-  if (config.get<int>(experts_key, 0) != 0) {
+  if (config.get<int>(experts_key, defaults.experts) != 0) {
     if (result.mlp_bias) fail("{}: mlp_bias is not supported with experts", config.name());
-    result.experts = config.size(experts_key);
-    result.experts_per_token = checked_experts_per_token(config, "num_experts_per_tok", result.experts);
-    result.expert_size = config.size("moe_intermediate_size");
+    result.experts = size(experts_key, defaults.experts);
+    result.experts_per_token = config.has("num_experts_per_tok") || defaults.experts_per_token == 0 ||
+                                       defaults.experts_per_token > result.experts
+                                   ? checked_experts_per_token(config, "num_experts_per_tok", result.experts)
+                                   : defaults.experts_per_token;
+    result.expert_size = size("moe_intermediate_size", defaults.expert_size);
     result.shared_expert_size = config.size("shared_expert_intermediate_size", 0);
     result.renormalize = config.get<bool>("norm_topk_prob", defaults.renormalize);
   }
@@ -56,10 +59,15 @@ FeedForward::FeedForward(Loader& loader, const std::string& prefix, const LlamaC
   }
   router_ = loader.matrix(mlp + "gate", config.experts, config.hidden_size);
   experts_ = load_experts(loader, mlp, config.experts, config.hidden_size, config.expert_size, config.activation);
-  if (config.shared_expert_size > 0) {
-    mlp_.emplace(loader, mlp + "shared_expert.", config.hidden_size, config.shared_expert_size, config.activation);
-    shared_gate_ = loader.matrix(mlp + "shared_expert_gate", 1, config.hidden_size);
+  if (config.sigmoid_routing) {
+    expert_bias_ = loader.vector(mlp + "gate.expert_bias", config.experts);
+    sigmoid_routing_ = *config.sigmoid_routing;
+    sigmoid_routing_.bias = expert_bias_;
   }
+  if (config.shared_expert_size == 0) return;
+  mlp_.emplace(loader, mlp + (config.sigmoid_routing ? "shared_experts." : "shared_expert."), config.hidden_size,
+               config.shared_expert_size, config.activation);
+  if (!config.sigmoid_routing) shared_gate_ = loader.matrix(mlp + "shared_expert_gate", 1, config.hidden_size);
 }
 
 void FeedForward::forward(Pass& pass, const Rows& x) const {
@@ -69,9 +77,14 @@ void FeedForward::forward(Pass& pass, const Rows& x) const {
     mlp_->forward(pass, u, x, /*accumulate=*/true);
     return;
   }
-  mix_experts(pass, {.logits = project(pass, u, *router_), .top_k = experts_per_token_, .renormalize = renormalize_},
+  mix_experts(pass,
+              {.logits = project(pass, u, *router_),
+               .top_k = experts_per_token_,
+               .renormalize = renormalize_,
+               .sigmoid = sigmoid_routing_},
               {.x = u, .bank = experts_.get(), .out = x, .accumulate = true});
-  if (mlp_) {
+  if (mlp_ && !shared_gate_) mlp_->forward(pass, u, x, /*accumulate=*/true);
+  if (shared_gate_) {
     const Rows shared = pass.scratch.f32(x.count, x.width);
     mlp_->forward(pass, u, shared, /*accumulate=*/false);
     const Rows gate = project(pass, u, *shared_gate_);

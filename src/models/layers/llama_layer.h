@@ -28,6 +28,9 @@ struct LlamaConfig {
   int shared_expert_size = 0;
   bool renormalize = true;
 
+  // LLaDA2's, to which each layer adds its own bias. With it, the shared expert has no gate.
+  std::optional<SigmoidRouting> sigmoid_routing;
+
   // Keys that `config` lacks take their value from `defaults`; a size that is 0 there is required.
   static LlamaConfig read(const Config& config, const LlamaConfig& defaults);
 
@@ -50,6 +53,8 @@ class FeedForward {
   std::unique_ptr<Matrix> router_;
   std::unique_ptr<ExpertBank> experts_;
   std::unique_ptr<Matrix> shared_gate_;
+  DeviceFloats expert_bias_;
+  SigmoidRouting sigmoid_routing_;
 };
 
 // A low-rank addition to a projection: scale * b . (a . x).
