@@ -11,30 +11,30 @@ namespace {
 // The first runs of a size pay for allocations and graph capture, so a timing counts in full only from this many on.
 constexpr int kTrustedSamples = 3;
 constexpr double kUncertaintyDiscount = 0.04;
-constexpr double kMaxFirstSlowdown = 2;  // A single timing within this factor of the guess does not overrule it.
+constexpr double kMaxFirstSlowdown = 2;  // A lone timing within this factor of the estimate does not replace it.
 
-// A timing also shrinks with age, until its size is tried again: it may have been taken on a busy machine.
+// An old timing is discounted too, until its size is tried again, since it may have been taken on a busy machine.
 constexpr int kAgingSteps = 1024;
 constexpr double kMaxDiscount = 0.75;
 
 constexpr int kMaxGrowth = 4;
-constexpr int kKeysAlike = 2048;  // Below this many, attention is a small part of a pass.
+constexpr int kKvTokensPerBucket = 2048;  // Below this many, attention is a small part of a pass.
 
-// Larger sizes go together as a GPU's row tiles take them.
+// Larger sizes share a point, as a GPU's matmuls round their rows up to a tile.
 int bucket_of(int size) { return size <= 32 ? size : round_up(size, 16); }
 
 }  // namespace
 
-// Noise only ever adds time.
-void CostCurve::Point::add(double sample, double guess) {
+// Noise only ever adds time, so the fastest sample is the best estimate.
+void CostCurve::Point::add(double sample, double estimate) {
   samples[count++ % samples.size()] = sample;
   seconds = *std::min_element(samples.begin(), samples.begin() + std::min<int64_t>(count, samples.size()));
-  if (count == 1 && sample <= kMaxFirstSlowdown * guess) seconds = std::min(guess, sample);
+  if (count == 1 && sample <= kMaxFirstSlowdown * estimate) seconds = std::min(estimate, sample);
 }
 
 double CostCurve::Point::optimistic_seconds(int64_t now) const {
-  const int64_t doubts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
-  return seconds * (1 - std::min(kMaxDiscount, kUncertaintyDiscount * doubts));
+  const int64_t discounts = (count > 0 && count < kTrustedSamples) + (now - step) / kAgingSteps;
+  return seconds * (1 - std::min(kMaxDiscount, kUncertaintyDiscount * discounts));
 }
 
 void CostCurve::record(int size, double seconds, int64_t step) {
@@ -50,7 +50,7 @@ void CostCurve::record(int size, double seconds, int64_t step) {
   }
 }
 
-void CostCurve::borrow(const CostCurve& other) {
+void CostCurve::start_from(const CostCurve& other) {
   for (const auto& [bucket, point] : other.points_) {
     points_[bucket] = {.size = bucket, .seconds = point.seconds, .step = point.step};
   }
@@ -72,11 +72,13 @@ double CostCurve::interpolate(int size, Value value) const {
     return &first == &last ? proportional : std::max(proportional, line(first, last, first));
   }
   auto above = points_.lower_bound(size);
-  // A larger size's hopeful guess must not hide a timing, since that size may never be chosen and put right.
+  // A size with enough timings is not capped by the larger sizes, as the others are below. Their estimates may be too
+  // low, and stay so if they are never chosen.
   if (above->first == size && above->second.count >= kTrustedSamples) return value(above->second);
   double seconds =
       above->first == size ? value(above->second) : line(std::prev(above)->second, above->second, above->second);
-  for (; above != points_.end(); ++above) seconds = std::min(seconds, value(above->second));  // Less never costs more.
+  // Fewer rows never cost more than more rows do.
+  for (; above != points_.end(); ++above) seconds = std::min(seconds, value(above->second));
   return seconds;
 }
 
@@ -87,19 +89,24 @@ std::optional<double> CostCurve::seconds(int size, int64_t step) const {
 }
 
 void CostModel::begin_step(const Load& load) {
+  if (drafting_.drafts > 0 && drafting_.counts) current_->drafting.record(drafting_.drafts, drafting_.seconds, step_);
+  drafting_ = {};
   load_ = load;
   ++step_;
   const Curves* previous = current_;
-  current_ =
-      &curves_[{std::bit_width<unsigned>(load.auto_requests), std::bit_width<uint64_t>(load.kv_tokens / kKeysAlike)}];
-  if (current_->pass.empty()) current_->pass.borrow(previous->pass);
-  if (current_->drafting.empty()) current_->drafting.borrow(previous->drafting);
-  for (auto& [kind, pool] : pools_) pool.last = std::exchange(pool.growing, {});
+  current_ = &curves_[{std::bit_width<unsigned>(load.auto_requests),
+                       std::bit_width<uint64_t>(load.kv_tokens / kKvTokensPerBucket)}];
+  if (current_->pass.empty()) current_->pass.start_from(previous->pass);
+  if (current_->drafting.empty()) current_->drafting.start_from(previous->drafting);
+  for (auto& [key, history] : histories_) history.last_step = std::exchange(history.this_step, {});
 }
 
 void CostModel::record_pass(int rows, double seconds) { current_->pass.record(rows, seconds, step_); }
 
-void CostModel::record_drafting(int drafts, double seconds) { current_->drafting.record(drafts, seconds, step_); }
+void CostModel::record_drafting(int drafts, double seconds) {
+  drafting_.drafts += drafts;
+  drafting_.seconds += seconds;
+}
 
 std::optional<double> CostModel::pass_seconds(int rows) const {
   return current_->pass.seconds(load_.other_rows + load_.auto_requests * rows, step_);
@@ -107,16 +114,6 @@ std::optional<double> CostModel::pass_seconds(int rows) const {
 
 std::optional<double> CostModel::drafting_seconds(int drafts) const {
   return current_->drafting.seconds(load_.auto_requests * drafts, step_);
-}
-
-void CostModel::share(int kind, const Acceptance& seen) {
-  Acceptance& sum = pools_[kind].growing;
-  sum = {sum.hits + seen.hits, sum.trials + seen.trials};
-}
-
-Acceptance CostModel::pooled(int kind) const {
-  const auto pool = pools_.find(kind);
-  return pool != pools_.end() ? pool->second.last : Acceptance{};
 }
 
 }  // namespace stretto

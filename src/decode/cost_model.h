@@ -1,4 +1,5 @@
-// What passes cost on this machine at the present load, learned from the passes that the scheduler runs.
+// What passes cost on this machine at the present load, learned from the passes that the scheduler runs, and how often
+// each kind of draft has been right.
 #pragma once
 
 #include <array>
@@ -10,21 +11,21 @@
 namespace stretto {
 
 struct Load {
-  int auto_requests = 1;  // Requests whose block size follows this model.
+  int auto_requests = 1;  // Requests whose block size is chosen by this model.
   int other_rows = 0;     // What the other requests add to a pass.
   int64_t kv_tokens = 0;  // The lengths of all requests, summed.
 };
 
-// Seconds as a function of a size, through the sizes that were timed.
+// Seconds as a function of a size, such as the rows of a pass, interpolated between the sizes that were timed.
 class CostCurve {
  public:
   void record(int size, double seconds, int64_t step);
 
-  // Starts a curve for a new load from that of a neighbouring one. The first timings shift all of it.
-  void borrow(const CostCurve& other);
+  // Starts the curve of a new load as a copy of the last load's. Its first timings then shift all of the copied points.
+  void start_from(const CostCurve& other);
 
-  // Where a timing is missing, scant or old it guesses low, so that the size gets tried; but it does not guess far
-  // beyond the largest size timed.
+  // Where a size has no timings, few or only old ones, the estimate is on the low side, so that a policy tries that
+  // size. There is no estimate far beyond the largest size that was timed.
   std::optional<double> seconds(int size, int64_t step) const;
 
   bool empty() const { return points_.empty(); }
@@ -32,12 +33,12 @@ class CostCurve {
  private:
   struct Point {
     int size = 0;
-    double seconds = 0;                // What the samples show; without any, a guess borrowed from another load.
-    std::array<double, 32> samples{};  // The latest, and more than a busy moment of the machine can spoil.
+    double seconds = 0;                // The least of the samples; without any, the value copied from another load.
+    std::array<double, 32> samples{};  // The latest ones: enough that a busy moment of the machine cannot slow all.
     int64_t count = 0;
-    int64_t step = 0;
+    int64_t step = 0;  // Of the latest sample.
 
-    void add(double sample, double guess);
+    void add(double sample, double estimate);
     double optimistic_seconds(int64_t now) const;
   };
 
@@ -54,6 +55,24 @@ struct Acceptance {
   double trials = 0;
 
   double rate() const { return hits / trials; }
+
+  // Adds evidence, after scaling what there was by `decay`.
+  void add(const Acceptance& more, double decay = 1) {
+    hits = decay * hits + more.hits;
+    trials = decay * trials + more.trials;
+  }
+};
+
+// What all requests together have seen of one kind of draft at one quality level (see DraftOffer).
+struct DraftHistory {
+  static constexpr int kConfidenceBins = 12;
+
+  Acceptance recent;     // Over some hundred rounds. A new request starts from it.
+  Acceptance last_step;  // The sum of the estimates of the requests that ran in the last step.
+  Acceptance this_step;
+  std::array<Acceptance, kConfidenceBins> by_confidence;  // By how sure the drafter was of the draft.
+  Acceptance first_drafts;                                // Of every round since the start.
+  int probe_interval = 0;                                 // In steps, of the request that probed last.
 };
 
 class CostModel {
@@ -61,19 +80,24 @@ class CostModel {
   // Each step of the scheduler begins with this.
   void begin_step(const Load& load);
   void record_pass(int rows, double seconds);
+
+  // The calls of one step add up to one timing.
   void record_drafting(int drafts, double seconds);
 
+  // For a step in which the draft model also has a backlog to read, so that its time says little about drafting.
+  void ignore_drafting_time() { drafting_.counts = false; }
+
   int64_t step() const { return step_; }
+  const Load& load() const { return load_; }
   bool has_timings() const { return !current_->pass.empty(); }
 
-  // For a step in which every follower runs this many rows of the target, or has this many drafts made by the draft
-  // model. Nothing means that it is too far from anything timed to try yet.
+  // For a step in which each of the `auto_requests` runs this many rows of the target, or has this many drafts made by
+  // the draft model. Nothing means that the size is too far from anything timed to try yet.
   std::optional<double> pass_seconds(int rows) const;
   std::optional<double> drafting_seconds(int drafts) const;
 
-  // Followers pool what they have seen of each kind of draft, and read the last step's sum.
-  void share(int kind, const Acceptance& seen);
-  Acceptance pooled(int kind) const;
+  // It stays at its address.
+  DraftHistory& history(int kind, int level) { return histories_[{kind, level}]; }
 
  private:
   struct Curves {
@@ -81,16 +105,18 @@ class CostModel {
     CostCurve drafting;
   };
 
-  struct Pool {
-    Acceptance last;
-    Acceptance growing;
+  struct StepDrafting {
+    int drafts = 0;
+    double seconds = 0;
+    bool counts = true;
   };
 
   Load load_;
   int64_t step_ = 0;
-  std::map<std::pair<int, int>, Curves> curves_;  // By the magnitudes of the auto_requests and of the keys.
+  StepDrafting drafting_;
+  std::map<std::pair<int, int>, Curves> curves_;  // By the bit widths of `auto_requests` and of `kv_tokens`.
   Curves* current_ = &curves_[{}];
-  std::map<int, Pool> pools_;
+  std::map<std::pair<int, int>, DraftHistory> histories_;
 };
 
 }  // namespace stretto

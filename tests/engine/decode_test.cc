@@ -83,9 +83,9 @@ double simulate(const Machine& machine, int requests, const SpeculationSettings&
     costs.begin_step({.auto_requests = requests});
     int drafts = 0;
     for (auto& policy : policies) {
-      const int drafted = policy->choose({.drafts = 99});
+      const int drafted = policy->choose({.drafts = 99}).drafts;
       const int accepted = lucky_run(drafted, acceptance(tokens / requests), draws);
-      policy->observe(drafted, accepted);
+      policy->observe({drafted, accepted});
       drafts += drafted;
       tokens += accepted + 1;
     }
@@ -134,8 +134,8 @@ TEST(AutoPolicy, GivesLikeRequestsOneBlockAndAnUnlikeOneItsOwn) {
   uint64_t draws = 0;
   for (int step = 0; step < 60; ++step) {
     costs.begin_step({.auto_requests = 16});
-    for (int i = 0; i < 16; ++i) drafts[i] = policies[i]->choose({.drafts = 99});
-    for (int i = 0; i < 16; ++i) policies[i]->observe(drafts[i], lucky_run(drafts[i], i == 0 ? 0 : 0.8, draws));
+    for (int i = 0; i < 16; ++i) drafts[i] = policies[i]->choose({.drafts = 99}).drafts;
+    for (int i = 0; i < 16; ++i) policies[i]->observe({drafts[i], lucky_run(drafts[i], i == 0 ? 0 : 0.8, draws)});
     const int rows = std::accumulate(drafts.begin(), drafts.end(), 16);
     costs.record_pass(rows, kGpu.pass(rows));
   }
@@ -152,7 +152,7 @@ TEST(CostModel, ShiftsWhatItKnowsToANewLoad) {
   EXPECT_DOUBLE_EQ(costs.pass_seconds(1).value(), kCpu.pass(1) + 2);
 }
 
-TEST(CostModel, SlowPassesByChanceRuleNoSizeOut) {
+TEST(CostModel, AFewSlowPassesDoNotRuleASizeOut) {
   CostModel costs;
   costs.begin_step({.kv_tokens = 1000});
   for (const int rows : {8, 8, 8, 16, 16, 16}) costs.record_pass(rows, kCpu.pass(rows));
@@ -169,7 +169,7 @@ TEST(CostModel, SlowPassesByChanceRuleNoSizeOut) {
   EXPECT_DOUBLE_EQ(costs.pass_seconds(8).value(), kCpu.pass(8) + 2);
 }
 
-TEST(CostModel, AGuessAtALargerSizeHidesNoTiming) {
+TEST(CostModel, ALowEstimateOfALargerSizeDoesNotCapATimedOne) {
   CostModel costs;
   costs.begin_step({.kv_tokens = 1000});
   for (const int rows : {4, 4, 4, 16, 16, 16}) costs.record_pass(rows, 1);
@@ -194,13 +194,73 @@ TEST(AutoPolicy, AffordsTreesOnlyWhereRowsAreCheap) {
   EXPECT_EQ(nodes(kCpu), 0);
 }
 
+// Has the model time the machine's passes of up to 16 rows, and drafting at `per_draft` each.
+void time_everything(CostModel& costs, const Machine& machine, double per_draft) {
+  for (int step = 0; step < 3 * 16; ++step) {
+    const int size = 1 + step % 16;
+    costs.begin_step({});
+    costs.record_pass(size, machine.pass(size));
+    for (int draft = 0; draft < size; ++draft) costs.record_drafting(1, per_draft);
+  }
+  costs.begin_step({});
+}
+
+TEST(AutoPolicy, StopsAChainOnceTheDrafterIsUnsure) {
+  CostModel costs;
+  time_everything(costs, {.per_row = 0.05}, 0.1);
+  const auto policy = make_block_policy({}, {.max_block_size = 12, .stops_early = true}, costs);
+  EXPECT_TRUE(policy->choose({.drafts = 99}).stepwise);
+  EXPECT_TRUE(policy->wants_more(std::vector(8, 0.99F)));
+  EXPECT_FALSE(policy->wants_more(std::vector{0.99F, 0.2F}));
+  EXPECT_EQ(policy->worth_verifying(3, std::vector{0.9F, 0.9F, 0.01F}), 2);
+
+  // A drafter that is right despite its doubts gets to go on.
+  for (int round = 0; round < 30; ++round) policy->observe({2, 2, std::vector{0.99F, 0.2F}});
+  EXPECT_TRUE(policy->wants_more(std::vector{0.99F, 0.2F}));
+
+  costs.begin_step({.auto_requests = 2});
+  EXPECT_FALSE(policy->choose({.drafts = 99}).stepwise);
+}
+
+TEST(AutoPolicy, NewRequestsDoNotTryAUselessDrafterAllOverAgain) {
+  CostModel costs;
+  time_everything(costs, kCpu, 0.1);
+  int rounds_with_drafts = 0;
+  for (int request = 0; request < 20; ++request) {
+    const auto policy = make_block_policy({}, {.max_block_size = 16}, costs);
+    for (int token = 0; token < 100; ++token) {
+      costs.begin_step({});
+      const int drafts = policy->choose({.drafts = 99}).drafts;
+      policy->observe({drafts, 0});
+      rounds_with_drafts += drafts > 0;
+    }
+  }
+  EXPECT_LT(rounds_with_drafts, 30);  // Of 2000.
+}
+
+TEST(AutoPolicy, JudgesFreeDraftsWithoutVerifyingThem) {
+  CostModel costs;
+  time_everything(costs, kCpu, 0);
+  const auto policy = make_block_policy({}, {.max_block_size = 16, .cost = DraftCost::kFree}, costs);
+  const auto round = [&](bool right) {
+    costs.begin_step({});
+    const int drafts = policy->choose({.drafts = 99, .prior_acceptance = 0.1}).drafts;
+    const int verified = policy->worth_verifying(drafts, {});
+    policy->observe({drafts, right ? drafts : 0});
+    return verified;
+  };
+  for (int i = 0; i < 100; ++i) EXPECT_EQ(round(false), 0);
+  for (int i = 0; i < 15; ++i) round(true);
+  EXPECT_GT(round(true), 0);
+}
+
 TEST(AdaptivePolicy, StepsADflashBlockDownAndUp) {
   CostModel costs;
-  const auto policy =
-      make_block_policy({.policy = DraftPolicy::kAdaptive}, {.kind = DraftKind::kDflash, .block_size = 16}, costs);
+  const auto policy = make_block_policy({.policy = DraftPolicy::kAdaptive},
+                                        {.block_size = 16, .adaptive = AdaptiveRule::kStepping}, costs);
   const auto round = [&](bool right) {
-    const int drafts = policy->choose({.drafts = 99});
-    policy->observe(drafts, right ? drafts : 0);
+    const int drafts = policy->choose({.drafts = 99}).drafts;
+    policy->observe({drafts, right ? drafts : 0});
     return drafts + 1;
   };
   for (const int block : {16, 8, 4, 4}) EXPECT_EQ(round(false), block);

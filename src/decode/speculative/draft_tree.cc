@@ -19,7 +19,8 @@ void DraftTree::make_chain(Token bonus, std::span<const Token> drafts) {
   }
 }
 
-// No node is likelier than its parent or its better-ranked sibling, so those are the only ones that can come next.
+// No node is likelier than its parent or its better-ranked sibling, so the frontier needs only the best child and the
+// next sibling of each node that was taken.
 double DraftTree::grow_best_first(Token bonus, std::span<const Score> slots, int nodes) {
   const auto offer = [&](double parent_logprob, int parent, int depth, int rank) {
     if (depth == std::ssize(slots) || rank == kMaxAlternatives) return;
@@ -47,7 +48,7 @@ double DraftTree::grow_best_first(Token bonus, std::span<const Score> slots, int
   return expected;
 }
 
-// Then the likeliest path lies in consecutive slots, and neighbouring rows share most of their keys.
+// In depth-first order the likeliest path lies in consecutive KV slots, so accepting it moves nothing.
 void DraftTree::order_depth_first() {
   const int size = drafts() + 1;
   std::array<int, kMaxTreeNodes + 1> subtree;

@@ -1,24 +1,43 @@
-// The kinds of drafter.
+// The table of the kinds of drafter.
 
-#include <array>
+#include <algorithm>
 
 #include "decode/speculative/drafter.h"
 
 namespace stretto {
+namespace {
+
+std::unique_ptr<Drafter> make_no_drafter(const DrafterContext& /*context*/) { return nullptr; }
+
+// Both Qwen3.5's head and Gemma's assistant go by this name.
+std::unique_ptr<Drafter> make_mtp_drafter(const DrafterContext& context) {
+  const bool shares_kv = context.shared.draft_model->traits().style == DraftStyle::kSharedKv;
+  return shares_kv ? make_shared_kv_drafter(context) : make_chain_drafter(context);
+}
+
+constexpr DrafterKind kKinds[] = {
+    {DraftKind::kNone, "none", make_no_drafter},
+    {DraftKind::kNgram, "ngram", make_lookup_drafter},
+    {DraftKind::kSelf, "self", make_self_drafter},
+    {DraftKind::kModel, "model", make_plain_drafter, true, plain_drafter_bytes},
+    {DraftKind::kDflash, "dflash", make_block_drafter, true, feature_drafter_bytes},
+    {DraftKind::kDflash2, "dflash2", make_block_drafter, true, feature_drafter_bytes},
+    {DraftKind::kDspark, "dspark", make_block_drafter, true, feature_drafter_bytes},
+    {DraftKind::kEagle3, "eagle3", make_chain_drafter, true, feature_drafter_bytes},
+    {DraftKind::kMtp, "mtp", make_mtp_drafter, true, feature_drafter_bytes},
+};
+
+}  // namespace
+
+std::span<const DrafterKind> drafter_kinds() { return kKinds; }
+
+const DrafterKind& find_kind(DraftKind kind) { return *std::ranges::find(kKinds, kind, &DrafterKind::kind); }
 
 std::unique_ptr<Drafter> make_drafter(const DrafterContext& context) {
-  switch (context.sequence.settings().speculation.kind) {
-    case DraftKind::kNone: return nullptr;
-    case DraftKind::kNgram: return make_ngram_drafter(context);
-    case DraftKind::kSelf: return make_self_drafter(context);
-    default: return make_model_drafter(context);
-  }
+  return find_kind(context.sequence.settings().speculation.kind).make(context);
 }
 
-std::string kind_name(DraftKind kind) {
-  constexpr std::array kNames = {"plain", "ngram", "self", "dflash", "eagle3", "mtp"};
-  return kNames[static_cast<size_t>(kind)];
-}
+std::string kind_name(DraftKind kind) { return std::string(kind == DraftKind::kNone ? "plain" : find_kind(kind).name); }
 
 std::vector<std::string> available_kinds(const TargetTraits& target, const DraftModel* draft_model) {
   std::vector<std::string> names = {kind_name(DraftKind::kNgram)};

@@ -1,3 +1,5 @@
+// A masked diffusion model drafts for itself: it fills a block of masks, and then verifies them causally.
+
 #include <algorithm>
 #include <cmath>
 
@@ -5,8 +7,6 @@
 
 namespace stretto {
 namespace {
-
-constexpr float kNoiseWeight = 1;
 
 class SelfDrafter final : public Drafter {
  public:
@@ -17,7 +17,11 @@ class SelfDrafter final : public Drafter {
 
   DrafterTraits traits() const override {
     const int block_size = context_.sequence.settings().masked.block_length;
-    return {.kind = DraftKind::kSelf, .block_size = block_size, .max_block_size = block_size};
+    return {.kind = DraftKind::kSelf,
+            .block_size = block_size,
+            .max_block_size = block_size,
+            .cost = DraftCost::kTargetPass,
+            .adaptive = AdaptiveRule::kDoubling};
   }
 
   DraftOffer offer() override { return {context_.sequence.remaining() - 1}; }
@@ -35,7 +39,7 @@ class SelfDrafter final : public Drafter {
     const Segment segment{&context_.shared.target, &cache, settings_.lora ? Variant::kDraft : Variant::kBase};
     const std::span<Row> rows = plan.add_block(segment, cache.length(), block_);
     for (const int i : masked_) {
-      ScoreRequest request = context_.sampler.draft(rows[i].position, context_.noise_weight(kNoiseWeight));
+      ScoreRequest request = context_.sampler.draft(rows[i].position, context_.noise_weight(traits().noise_weight));
       request.excluded = mask_;
       plan.score(rows[i], request);
     }

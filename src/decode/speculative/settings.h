@@ -1,7 +1,10 @@
 // The settings of speculative decoding.
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "models/drafters/draft_model.h"
 
@@ -9,7 +12,7 @@ namespace stretto {
 
 enum class DraftPolicy { kAuto, kFixed, kAdaptive };
 
-inline constexpr int kMaxDraftBlock = 32;
+inline constexpr int kMaxDraftBlock = 64;
 inline constexpr int kMaxTreeNodes = 64;
 
 struct SpeculationSettings {
@@ -20,6 +23,8 @@ struct SpeculationSettings {
   std::optional<float> noise_weight;
   bool lora = true;  // For the self-draft, as is the threshold.
   float threshold = 0;
+  bool with_lookup = false;                              // Whether lookup competes with `kind` in every round.
+  std::shared_ptr<const std::vector<Token>> prediction;  // What the client expects the reply to be; may be null.
 
   bool operator==(const SpeculationSettings&) const = default;
 };
@@ -28,6 +33,7 @@ struct SpeculationSettings {
 struct DraftChoice {
   std::optional<DraftKind> kind;
   bool linear_speculative = false;  // By mlx-vlm's switch of that name.
+  std::string prediction;           // As text, until the request is prepared.
 
   bool operator==(const DraftChoice&) const = default;
 };

@@ -1,9 +1,12 @@
 // The options of speculative decoding, and the choice of a drafter.
 
+#include <utility>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "decode/speculative/speculation.h"
 #include "engine/request/option_table.h"
+#include "engine/text_files.h"
 
 namespace stretto {
 namespace {
@@ -13,11 +16,48 @@ using Value = const OptionValue&;
 
 constexpr OptionScope kSelfDraft{"Nemotron's linear_speculative mode",
                                  [](const Request& r) { return r.settings.speculation.kind == DraftKind::kSelf; }};
+
+bool is_recurrent(const Request& r) { return r.model->target.cache_layout().state_bytes > 0; }
+
 constexpr OptionScope kTrees{
-    "DFlash on a model without recurrent layers", [](const Request& r) {
-      return r.settings.speculation.tree_size == 0 ||
-             (r.settings.speculation.kind == DraftKind::kDflash && r.model->target.cache_layout().state_bytes == 0);
+    "DFlash, DFlash 2 and DSpark on a model without recurrent layers", [](const Request& r) {
+      const SpeculationSettings& settings = r.settings.speculation;
+      return settings.tree_size == 0 ||
+             (find_kind(settings.kind).needs_model && r.model->draft_model->traits().gives_trees && !is_recurrent(r));
     }};
+
+DraftKind read_kind(Value v) {
+  std::vector<std::string> names;
+  for (const DrafterKind& kind : drafter_kinds()) {
+    if (kind.name == v.folded()) return kind.kind;
+    names.emplace_back(kind.name);
+  }
+  v.refuse("one of " + join(names, ", "));
+}
+
+// A string, or OpenAI's {"type": "content", "content": ...} with a string or text parts.
+std::string read_prediction(Value v) {
+  constexpr std::string_view kExpected = R"(a string, or {"type": "content", "content": a string or text parts})";
+  if (v.json().is_string()) return v.string();
+  const Json& content = member(v.json(), "content");
+  if (member(v.json(), "type") != "content" || !(content.is_string() || content.is_array())) v.refuse(kExpected);
+  if (content.is_string()) return content.get<std::string>();
+  std::string text;
+  for (const Json& part : content) {
+    if (member(part, "type") != "text" || !member(part, "text").is_string()) v.refuse(kExpected);
+    text += member(part, "text").get_ref<const std::string&>();
+  }
+  return text;
+}
+
+// A tokenizer may have more ids than its model has rows, and a draft must be one that the model can run.
+void tokenize_prediction(const TextFiles& text, Request& r, Prompt& /*prompt*/) {
+  if (r.draft.prediction.empty()) return;
+  std::vector<Token> tokens =
+      text.tokenizer.encode(std::exchange(r.draft.prediction, {}), /*add_special_tokens=*/false);
+  std::erase_if(tokens, [&](Token token) { return token >= r.model->target.traits().vocab_size; });
+  r.settings.speculation.prediction = std::make_shared<const std::vector<Token>>(std::move(tokens));
+}
 
 // The mode linear_speculative is ar, with the model as its own drafter.
 void resolve_mode(Request& r) {
@@ -52,23 +92,31 @@ void resolve_drafter(Request& r) {
   if (kind == DraftKind::kSelf && !r.model->target.traits().family.drafts_itself) {
     reject_field(kField, "draft_kind self needs a Nemotron diffusion model");
   }
-  if (kind > DraftKind::kSelf && (loaded == nullptr || kind != loaded->traits().kind)) {
+  if (find_kind(kind).needs_model && (loaded == nullptr || kind != loaded->traits().kind)) {
     reject_field(kField, "draft_kind {} needs a draft model of that kind, and none is loaded", kind_name(kind));
   }
   if (const int length = r.settings.masked.block_length; kind == DraftKind::kSelf && length > kMaxDraftBlock) {
     reject_field("block_length", "block_length is {}; speculation takes at most {}", length, kMaxDraftBlock);
   }
+  SpeculationSettings& settings = r.settings.speculation;
+  if (is_recurrent(r) && settings.block_size > kMaxTentativeRows) {
+    reject_field("draft_block_size", "draft_block_size is {}; a model with recurrent layers verifies at most {}",
+                 settings.block_size, kMaxTentativeRows);
+  }
+  // Only the auto policy can tell which of two sources is the faster one for a round.
+  settings.with_lookup =
+      !r.draft.kind && settings.policy == DraftPolicy::kAuto && kind != DraftKind::kNone && kind != DraftKind::kNgram;
 }
 
 // clang-format off
 constexpr Option kSpeculation[] = {
-  {"draft_kind", kString, "the loaded drafter's, else the checkpoint's own, else ngram", {}, kAll,
-   "none, ngram, self, dflash, eagle3 or mtp. It changes no result.",
-   [](Request& r, Value v) {
-     using enum DraftKind;
-     r.draft.kind = v.choice<DraftKind>({{"none", kNone}, {"ngram", kNgram}, {"self", kSelf}, {"dflash", kDflash},
-                                         {"eagle3", kEagle3}, {"mtp", kMtp}});
-   }},
+  {"draft_kind", kString, "the loaded drafter's or the checkpoint's own, with lookup beside it; else ngram", {}, kAll,
+   "none, ngram, self, model, dflash, dflash2, dspark, eagle3 or mtp. It changes no result.",
+   [](Request& r, Value v) { r.draft.kind = read_kind(v); }},
+  {"prediction", kString, "none", {}, kTokenByToken,
+   "Text that the reply is expected to resemble, such as a file to be edited, as a source of drafts. It also takes "
+   "OpenAI's object. It changes no result.",
+   [](Request& r, Value v) { r.draft.prediction = read_prediction(v); }},
   {"draft_policy", kString, "auto", {}, kTokenByToken,
    "auto sizes each block by measured cost and acceptance, fixed keeps draft_block_size, and adaptive follows "
    "the rule that the method was published with.",
@@ -100,6 +148,9 @@ constexpr Option kAliases[] = {
 }  // namespace
 
 constinit const OptionGroup kSpeculationOptions{
-    "Speculation", kSpeculation, kAliases, {.before_method = resolve_mode, .after_method = resolve_drafter}};
+    "Speculation",
+    kSpeculation,
+    kAliases,
+    {.before_method = resolve_mode, .after_method = resolve_drafter, .prepare = tokenize_prediction}};
 
 }  // namespace stretto
