@@ -1,6 +1,7 @@
 #include "models/drafters/draft_parts.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 
@@ -10,6 +11,36 @@ Config drafter_layer_config(const Config& config) {
   return config.has("transformer_layer_config") ? config.child("transformer_layer_config") : config;
 }
 
+Config holder_of(const Config& config, std::string_view key) {
+  for (const Config& nested :
+       {config.child("dflash_config"), config.child("eagle_config"), drafter_layer_config(config)}) {
+    if (nested.has(key)) return nested;
+  }
+  return config;
+}
+
+void require_setting(const Config& config, std::string_view key, bool supported) {
+  if (find_setting<bool>(config, key).value_or(supported) == supported) return;
+  fail("{}: a drafter with {} set to {} is not supported", holder_of(config, key).name(), key, !supported);
+}
+
+bool names_architecture(const Config& config, std::string_view part) {
+  const auto names = config.get<std::vector<std::string>>("architectures", {});
+  return std::ranges::any_of(names, [part](const std::string& name) { return name.find(part) != std::string::npos; });
+}
+
+AttentionKind drafter_attention_kind(Loader& loader, const Config& config, const LlamaConfig& layer,
+                                     const KvRule& rule) {
+  const Config keys = drafter_layer_config(config);
+  const int head_size = layer.shape.head_size;
+  RopeSettings rope = read_rope(keys, rope_parameters(keys), head_size, layer.default_theta);
+  const bool neox_style = find_setting<bool>(config, "rope_is_neox_style")
+                              .value_or(find_setting<bool>(config, "is_neox_style").value_or(true));
+  if (!neox_style) rope.span = 2;  // Pair j is then the dimensions 2j and 2j + 1.
+  return {layer.shape, rule, Rope(loader, std::move(rope)), 1 / std::sqrt(static_cast<float>(head_size)),
+          layer.epsilon};
+}
+
 int tap_layers(Target& target, const Config& config, std::vector<int> ids, int shift) {
   const TargetTraits& traits = target.traits();
   if (ids.empty() || std::ssize(ids) > traits.layers + 3) {
@@ -17,7 +48,7 @@ int tap_layers(Target& target, const Config& config, std::vector<int> ids, int s
          config.name());
   }
   for (int& id : ids) {
-    if (id < 0 || id > traits.layers - shift) {
+    if (id < -shift || id > traits.layers - shift) {
       fail("the drafter does not fit the model: it reads layer {}, and the model has {} layers ({})", id, traits.layers,
            config.name());
     }

@@ -1,4 +1,5 @@
-// The drafters that come as checkpoints of their own. Each refuses a target that it does not fit, and taps its layers.
+// The drafters that come as checkpoints of their own. Those that read a target's features refuse one that they do not
+// fit, and tap its layers.
 #pragma once
 
 #include <memory>
@@ -9,8 +10,12 @@
 
 namespace stretto {
 
+// DFlash, DFlash 2 or DSpark.
 std::unique_ptr<DraftModel> load_dflash(Loader& loader, const Config& config, Target& target);
 std::unique_ptr<DraftModel> load_eagle3(Loader& loader, const Config& config, Target& target);
 std::unique_ptr<DraftModel> load_gemma_assistant(Loader& loader, const Config& config, const Target& target);
+
+// Any model that decodes token by token. That its tokens are the target's is for the caller to check.
+std::unique_ptr<DraftModel> load_plain_model(Loader& loader, const Config& config);
 
 }  // namespace stretto

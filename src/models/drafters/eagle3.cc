@@ -1,5 +1,7 @@
 // EAGLE-3 (arXiv 2503.01840): a step takes a token and a state, and gives the next of both. Committed positions get
-// their state from three of the target's layers.
+// their state from a few of the target's layers.
+
+#include <algorithm>
 
 #include "base/error.h"
 #include "models/drafters/draft_parts.h"
@@ -9,30 +11,52 @@
 namespace stretto {
 namespace {
 
+// Returns the width of the features. Ids at the top of the config name the layers' inputs. SpecForge's, under
+// `eagle_config`, and DeepSpec's `target_layer_ids` name their outputs.
+int tap_features(const Config& config, Target& target) {
+  constexpr std::string_view kIds = "eagle_aux_hidden_state_layer_ids";
+  using Ids = std::vector<int>;
+  if (config.has(kIds)) return tap_layers(target, config, config.get<Ids>(kIds), 0);
+  for (const std::string_view key : {kIds, std::string_view("target_layer_ids")}) {
+    if (const auto ids = find_setting<Ids>(config, key)) return tap_layers(target, config, *ids, 1);
+  }
+  const int depth = target.traits().layers;
+  return tap_layers(target, config, {2, depth / 2, depth - 3}, 0);
+}
+
+// A drafter whose layers all slide gets their window.
+KvRule read_kv_rule(const Config& layer, int layers) {
+  const std::vector<bool> full = read_full_layers(layer, layers, "sliding_attention", 1);
+  const auto sliding = std::ranges::count(full, false);
+  if (sliding > 0 && sliding < layers) fail("{}: layer_types must all be alike in an EAGLE-3 drafter", layer.name());
+  const bool slides = layer.has("layer_types")
+                          ? sliding > 0
+                          : layer.get<bool>("use_sliding_window", false) && layer.has("sliding_window");
+  return {.window = slides ? layer.size("sliding_window") : 0};
+}
+
 class Eagle3 final : public DraftModel {
  public:
   Eagle3(Loader& loader, const Config& config, const Config& layer, Target& target)
       : config_(LlamaConfig::read(
             layer, {.layers = 1, .attention = {.qk_norm = layer.get<std::string>("model_type", "llama") == "qwen3"}})),
-        kind_(config_.attention_kind(loader, layer)),
+        kind_(drafter_attention_kind(loader, config, config_, read_kv_rule(layer, config_.layers))),
         vocabulary_(loader, "", config, config_.hidden_size, target, /*own_head=*/true),
         target_size_(target.traits().hidden_size),
         norm_before_residual_(config.get<bool>("norm_before_residual", false)),
         norm_output_(config.get<bool>("norm_output", false)) {
     const int width = config_.hidden_size;
     check_fit(config, "target_hidden_size", config.size("target_hidden_size", width), target_size_);
-    const int depth = target.traits().layers;
-    constexpr std::string_view kIds = "eagle_aux_hidden_state_layer_ids";
-    const auto ids = config.get(kIds, config.child("eagle_config").get(kIds, std::vector{2, depth / 2, depth - 3}));
     traits_ = {.kind = DraftKind::kEagle3,
                .style = DraftStyle::kChain,
-               .feature_width = tap_layers(target, config, ids, 0),
+               .feature_width = tap_features(config, target),
                .state_width = width,
                .block_size = 2,
-               .max_block_size = 8};
+               .max_block_size = 8,
+               .noise_weight = 0.5F};
 
     if (config.get<bool>("norm_before_fc", false)) feature_norm_ = loader.norm("input_norm", traits_.feature_width);
-    for (size_t i = 0; config.get<bool>("fc_norm", false) && i < ids.size(); ++i) {
+    for (int i = 0; config.get<bool>("fc_norm", false) && i < traits_.feature_width / target_size_; ++i) {
       part_norms_.push_back(loader.norm(strformat("fc_norm.{}", i), target_size_));
     }
     fc_ = loader.matrix("fc", width, traits_.feature_width);
@@ -61,6 +85,10 @@ class Eagle3 final : public DraftModel {
     const LlamaLayer& first = layers_.front();
     const Rows embeddings = embed(pass, pass.all(), vocabulary_.embedding());
     const Rows both = normed_pair(pass, embeddings, first.input_norm, x, hidden_norm_, epsilon);
+    if (layers_.size() == 1 && !pass.wants_scores()) {  // Only the KV of these rows is ever read.
+      first.attention.store_kv(pass, attention, first.attention.project_qkv(pass, both));
+      return;
+    }
     if (norm_before_residual_) pass.backend.norm({.x = x, .weight = hidden_norm_, .epsilon = epsilon, .out = x});
     first.attention.o_proj().add_to(pass, first.attention.forward(pass, attention, both), x);
     first.feed_forward.forward(pass, x);
@@ -105,6 +133,9 @@ class Eagle3 final : public DraftModel {
 }  // namespace
 
 std::unique_ptr<DraftModel> load_eagle3(Loader& loader, const Config& config, Target& target) {
+  for (const char* key : {"use_aux_hidden_state", "use_input_layernorm_in_first_layer"})
+    require_setting(config, key, true);
+  for (const char* key : {"parallel_drafting", "use_mtp_layernorm"}) require_setting(config, key, false);
   return std::make_unique<Eagle3>(loader, config, drafter_layer_config(config), target);
 }
 

@@ -1,4 +1,4 @@
-// Gemma 4's assistant: a few narrow Gemma layers with no keys of their own, which attend over the target's cache.
+// Gemma 4's assistant: a few narrow Gemma layers with no KV of their own, which attend over the target's cache.
 
 #include <array>
 
@@ -24,7 +24,9 @@ class GemmaAssistant final : public DraftModel {
                .feature_width = backbone,
                .state_width = backbone,
                .block_size = 4,
-               .max_block_size = 8};
+               .max_block_size = 8,
+               .adaptive = AdaptiveRule::kExtending,
+               .noise_weight = 0.5F};
     config_.shared_layers = config_.layers;
     config_.per_layer_input_size = 0;
 
@@ -33,7 +35,8 @@ class GemmaAssistant final : public DraftModel {
       const bool full = config_.full[i];
       const KvSource keys = shared_kv(text, full);
       AttentionShape& shape = full ? config_.full_shape : config_.sliding_shape;
-      shape = checked_attention_shape(text, shape.heads, keys.kv_heads, shape.head_size);  // It has none of its own.
+      shape =
+          checked_attention_shape(text, shape.heads, keys.kv_heads, shape.head_size);  // The KV heads are the target's.
       if (!kinds_[full]) kinds_[full] = config_.attention_kind(loader, text, !full, {.group = keys.group});
       layers_.emplace_back(loader, strformat("model.layers.{}.", i), config_, i, keys.layer_offset);
     }
