@@ -16,7 +16,13 @@ Decoder::Decoder(const DecodeContext& context, Sequence& sequence)
       prompt_block_(context.target.traits().family.prompt_block > 1 ? sequence.settings().masked.block_length : 1),
       initial_size_(prefill_end()) {}
 
-Segment Decoder::target_segment(Variant variant) { return {&context_.target, &caches.target, variant}; }
+Segment Decoder::target_segment(Variant variant) {
+  return {.model = &context_.target,
+          .cache = &caches.target,
+          .variant = variant,
+          .listed_tokens = sequence_.settings().sampling.logprob_tokens,
+          .images = images.grids()};
+}
 
 int Decoder::chunk_end(int prefill_rows) const {
   if (!prefilling()) return prefill_end();

@@ -8,6 +8,7 @@
 
 #include "backend/scoring.h"
 #include "cache/sequence_cache.h"
+#include "runtime/image_grid.h"
 
 namespace stretto {
 
@@ -53,6 +54,8 @@ struct Segment {
 
   // In a row that asks for alternatives, these tokens are listed first, however unlikely. Each costs a row of the head.
   std::span<const Token> listed_tokens;
+
+  std::span<const ImageGrid> images;  // All of the sequence's, ascending. They shift the positions of multimodal RoPE.
 
   int first_row = 0;  // Set by Plan::add.
   int rows = 0;
