@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "decode/diffusion/block_diffusion.h"
 #include "decode/diffusion/canvas_diffusion.h"
 #include "decode/diffusion/masked_diffusion.h"
 #include "decode/method.h"
@@ -12,7 +13,8 @@
 namespace stretto {
 namespace {
 
-constexpr std::array kMethods = {&kAutoregressive, &kMaskedDiffusion, &kCanvasDiffusion, &kTurboDiffusion};
+constexpr std::array kMethods = {&kAutoregressive, &kMaskedDiffusion, &kCanvasDiffusion, &kTurboDiffusion,
+                                 &kBlockDiffusion};
 
 }  // namespace
 

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/keyed_random.h"
 
 namespace stretto {
 
 CanvasDecoder::CanvasDecoder(const DecodeContext& context, Sequence& sequence)
-    : Decoder(context, sequence), settings_(sequence.settings().canvas) {
+    : Decoder(context, sequence), settings_(sequence.settings().canvas), given_(sequence) {
   if (Constraint* constraint = sampler_.constraint()) guide_.emplace(sequence, *constraint);
 }
 
@@ -25,16 +26,20 @@ void CanvasDecoder::begin() {
   const int size =
       settings_.full_canvas
           ? longest
-          : std::min({longest, settings_.max_length, std::max(sequence_.remaining(), settings_.min_length)});
+          : std::min({longest, settings_.max_length, std::max(given_.rows_wanted(), settings_.min_length)});
   step_ = restarted_at_ = 0;
   canvas_.resize(size);
-  for (int row = 0; row < size; ++row) renoise(row);
-  forward_.resize(size);
-  std::iota(forward_.begin(), forward_.end(), 0);
-  scored_ = forward_;
+  score_rows(0, size);
   beliefs_.assign(size, {});
-  result_.assign(size, {});
   cells_.assign(size, {});
+  for (int row = 0; row < size; ++row) {
+    const auto [kind, token] = given_[row];
+    canvas_[row] = token;
+    cells_[row] = {token, /*settled=*/kind == GivenKind::kPinned};
+    if (kind == GivenKind::kHole) renoise(row);
+    if (kind == GivenKind::kPinned) beliefs_[row] = given_score(token);
+  }
+  result_ = beliefs_;
   conditioned_.assign(size, false);
   previous_best_.assign(size, kNoToken);
   stable_steps_ = 0;
@@ -42,6 +47,14 @@ void CanvasDecoder::begin() {
   sequence_.counters.canvas_tokens += size;
   start_canvas();
   if (sequence_.settings().draft_frames) sequence_.show(cells_, 0, settings_.steps);
+  if (scored_.empty()) emit(size);
+}
+
+void CanvasDecoder::score_rows(int begin, int end) {
+  forward_.resize(size());
+  std::iota(forward_.begin(), forward_.end(), 0);
+  scored_.assign(forward_.begin() + begin, forward_.begin() + end);
+  std::erase_if(scored_, [this](int row) { return given_.is_pinned(row); });
 }
 
 void CanvasDecoder::plan_step(Plan& plan) {
@@ -62,6 +75,7 @@ void CanvasDecoder::plan_step(Plan& plan) {
     request.belief_temperature = temperature;
     request.belief_top_k = belief_top_k();
     request.soft_embedding = soft_embeddings_.row(index);
+    given_.restrict(index, plan, request);
     if (guide_) guide_->restrict(index, plan, request);
     plan.score(row, request);
   }
@@ -94,12 +108,17 @@ void CanvasDecoder::take(std::span<const Score> scores) {
     sequence_.show(std::span(cells_).first(finished > 0 ? finished : size()), step_, std::max(step_, settings_.steps));
   }
   if (guide_ && finished > 0) guide_->end_block();
-  for (const Score& score : std::span(result_).first(finished)) {
-    if (!sequence_.emit(score, repeat_guard())) break;
+  emit(finished);
+}
+
+void CanvasDecoder::emit(int count) {
+  for (const Score& score : std::span(result_).first(count)) {
+    if (!sequence_.emit(score, given_.ends_in_free_tokens(repeat_guard()) ? repeat_guard() : 0)) break;
   }
 }
 
-// Both denoisers steer alike: the rows under the entropy bound are trusted anew at every step.
+// Once the grammar steers, both denoisers do the same: each step accepts the first open row and those under the entropy
+// bound, whatever earlier steps accepted. When the steps are used up, it accepts every row.
 int CanvasDecoder::steer() {
   const int trusted = rank_by_entropy();
   if (step_ - restarted_at_ < settings_.steps) chosen_.resize(trusted);
@@ -130,15 +149,12 @@ int CanvasDecoder::follow_grammar(const std::function<bool(int row)>& is_settled
     canvas_[row] = result_[row].token;
     if (!cells_[row].settled) renoise(row);
   }
-  forward_.resize(size());
-  std::iota(forward_.begin(), forward_.end(), 0);
-  scored_.assign(forward_.begin() + pinned, forward_.end());
+  score_rows(pinned, size());
   return 0;
 }
 
 void CanvasDecoder::renoise(int row) {
-  const uint64_t key = position_key(sequence_.settings().sampling.seed, caches.target.length() + row, step_);
-  canvas_[row] = static_cast<Token>(key % context_.target.traits().vocab_size);
+  canvas_[row] = canvas_noise(sequence_, context_.target, caches.target.length() + row, step_);
 }
 
 int CanvasDecoder::rank_by_entropy() {
@@ -154,12 +170,12 @@ int CanvasDecoder::rank_by_entropy() {
 bool CanvasDecoder::is_stable() {
   bool same = true;
   double entropy = 0;
-  for (int row = 0; row < size(); ++row) {
+  for (const int row : scored_) {
     same &= std::exchange(previous_best_[row], beliefs_[row].best) == beliefs_[row].best;
     entropy += beliefs_[row].entropy;
   }
   stable_steps_ = same ? stable_steps_ + 1 : 0;
-  return stable_steps_ >= settings_.stable_steps && entropy / size() < settings_.settled_entropy;
+  return stable_steps_ >= settings_.stable_steps && entropy / scored_.size() < settings_.settled_entropy;
 }
 
 int CanvasDecoder::settle_on_best(int count) {
@@ -169,6 +185,11 @@ int CanvasDecoder::settle_on_best(int count) {
     result_[row].logprob = beliefs_[row].best_logprob;
   }
   return count;
+}
+
+Token canvas_noise(const Sequence& sequence, const Target& target, int position, int step) {
+  return static_cast<Token>(position_key(sequence.settings().sampling.seed, position, step) %
+                            target.traits().vocab_size);
 }
 
 size_t canvas_bytes(const Settings& /*settings*/, const DecodeContext& context, int /*length*/, int /*chunk_rows*/) {

@@ -1,12 +1,14 @@
-// DiffusionGemma's outer loop: the encoder reads the sequence, a denoiser refines a canvas of random tokens after it,
-// and the canvas is emitted whole. A new decoder on the same sequence therefore starts the same canvas again.
+// DiffusionGemma's outer loop: the encoder prefills the sequence, a denoiser refines a canvas of random tokens after
+// it, and the canvas is emitted whole. A new decoder on the same sequence therefore starts the same canvas again.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "decode/diffusion/given_rows.h"
 #include "decode/diffusion/guide.h"
 #include "decode/method.h"
 
@@ -30,13 +32,16 @@ class CanvasDecoder : public Decoder {
 
   int size() const { return static_cast<int>(canvas_.size()); }
 
-  // The noise of the present step for one row.
+  // Gives a row the noise of the present step.
   void renoise(int row);
+
+  // Runs every row in the next pass, and scores those in [begin, end) that the request has not pinned.
+  void score_rows(int begin, int end);
 
   // Sets `chosen_` to the scored rows by rising entropy, and returns how many of them fit under the entropy bound.
   int rank_by_entropy();
 
-  // Whether the best tokens have held for long enough, at a low mean entropy. Call it once per step, on all rows.
+  // Whether the best tokens have held for long enough, at a low mean entropy. Call it once per step.
   bool is_stable();
 
   // Makes the best token of each of the first `count` rows its result, and returns `count`.
@@ -47,20 +52,22 @@ class CanvasDecoder : public Decoder {
   std::vector<Token> canvas_;   // The next pass's input.
   std::vector<int> forward_;    // The rows that go through the layers, ascending.
   std::vector<int> scored_;     // Those of them that go through the head.
-  std::vector<Score> beliefs_;  // For each row, from the last pass that scored it.
+  std::vector<Score> beliefs_;  // For each row, from the last pass that scored it. A pinned row is sure of its token.
   std::vector<Score> result_;
-  std::vector<DraftCell> cells_;
-  std::vector<int> chosen_;
+  std::vector<DraftCell> cells_;  // What the live view shows, and whether each row is accepted.
+  std::vector<int> chosen_;       // The rows that the present step accepts.
 
  private:
   void begin();
   void plan_step(Plan& plan);
+  void emit(int count);
   bool steering() const { return guide_ && guide_->steering(); }
 
   // Each returns how many of `result_` to emit, as `denoise` does. `steer` takes its place once the guide steers.
   int steer();
   int follow_grammar(const std::function<bool(int row)>& is_settled);
 
+  GivenRows given_;
   HiddenRows soft_embeddings_;     // The self-conditioning of each row.
   std::vector<bool> conditioned_;  // Whether a row has one.
   std::vector<Token> previous_best_;
@@ -68,6 +75,9 @@ class CanvasDecoder : public Decoder {
   std::optional<Guide> guide_;
   int restarted_at_ = 0;  // The step at which the open rows were last all noise.
 };
+
+// The random token that a canvas has at `position` in a step.
+Token canvas_noise(const Sequence& sequence, const Target& target, int position, int step);
 
 size_t canvas_bytes(const Settings& settings, const DecodeContext& context, int length, int chunk_rows);
 void report_canvases(const Outcome& outcome, Statistics& stats);
@@ -82,7 +92,8 @@ constexpr Method canvas_method(std::string_view id, std::string_view name, std::
           .make = [](const DecodeContext& context, Sequence& sequence) -> std::unique_ptr<Decoder> {
             return std::make_unique<Denoiser>(context, sequence);
           },
-          .rows_per_pass = [](const Settings&, const TargetTraits& target) { return target.canvas_length; },
+          .rows_per_pass = [](const Settings& settings,
+                              const TargetTraits& target) { return head_rows(settings, target.canvas_length); },
           .extra_bytes = canvas_bytes,
           .report = report_canvases,
           .prefill_gives_token = false};

@@ -1,9 +1,10 @@
 // Holds a block of diffusion to the request's grammar.
 //
-// The block's valid prefix is pinned: those rows are final. As long as the model breaks no rule, that is all, so a
-// reply that was valid anyway is unchanged. From the first token that the grammar rejects, the guide steers: what
-// follows it is denoised again, the first open row picks only among allowed tokens and is settled in every pass, and
-// text that the grammar forces is filled in without a pass. The other rows settle in parallel as before.
+// The guide checks a block's settled rows from the left, and pins those that are valid, which makes them final. While
+// the model breaks no rule it does nothing else, so a reply that was valid anyway is unchanged. From the first token
+// that the grammar rejects, it steers: the rows from there on are denoised again, the first open row is sampled under
+// the grammar's token mask and accepted in every pass, and text that the grammar forces is filled in without a pass.
+// The other rows are accepted in parallel, as before.
 #pragma once
 
 #include <functional>
@@ -30,11 +31,11 @@ class Guide {
   void restrict(int row, const Plan& plan, ScoreRequest& request);
 
   // Pins settled rows for as long as they are valid, and writes forced tokens into `picks`. Returns whether the open
-  // rows are stale, having been denoised behind a token that is no longer there.
+  // rows are stale, which they are once a token before them has been rejected or replaced.
   bool pin(std::span<Score> picks, const std::function<bool(int row)>& is_settled);
 
-  // Before the block is emitted. Only now does the sequence learn of the steering, so that a new decoder, which starts
-  // the same block again, also starts it in the same way.
+  // Call this before the block is emitted. The sequence records the steering only now: a request that is preempted
+  // within a block denoises that block again, and must start it in the state in which it did the first time.
   void end_block();
 
  private:

@@ -5,22 +5,22 @@
 #include <cmath>
 #include <numeric>
 
+#include "decode/diffusion/confidence.h"
+#include "decode/diffusion/given_rows.h"
 #include "decode/diffusion/guide.h"
 
 namespace stretto {
 namespace {
 
-// A winning logit is typically 16 to 32, where F32 values are 2^-19 apart. Finer differences are rounding, and must not
-// decide the order of rows that are all but certain: as ties they fill from the left, which reaches a stop token
-// soonest.
-float confidence_of(const Score& score) { return std::exp(std::nearbyint(score.logprob * 0x1p19F) * 0x1p-19F); }
-
-// A block is its anchor, which a causal pass picked, and masks. It is emitted whole, and then read causally for the
-// next anchor, so a new decoder on the same sequence starts the same block again.
+// A block starts as masks after one token, its anchor, which a causal pass picked. It is emitted whole, and then
+// prefilled causally, which picks the next anchor. So a new decoder on the same sequence starts the same block again.
 class MaskedDecoder final : public Decoder {
  public:
   MaskedDecoder(const DecodeContext& context, Sequence& sequence)
-      : Decoder(context, sequence), settings_(sequence.settings().masked), mask_(context.target.traits().mask_token) {
+      : Decoder(context, sequence),
+        settings_(sequence.settings().masked),
+        mask_(context.target.traits().mask_token),
+        given_(sequence) {
     if (Constraint* constraint = sampler_.constraint()) guide_.emplace(sequence, *constraint);
   }
 
@@ -58,22 +58,29 @@ class MaskedDecoder final : public Decoder {
  private:
   bool steering() const { return guide_ && guide_->steering(); }
 
-  // A mask leaves an allowed pick alone, unless a filter then lets other tokens in. In that case it waits to be needed.
+  // A valid reply must not depend on the grammar. Masking out invalid tokens never changes a valid pick, except that
+  // top_k, top_p and min_p then admit other tokens. So with those, the mask is applied only after an invalid pick.
   ScoreRequest anchor_request(Plan& plan) {
     ScoreRequest request = sampler_.next_token(plan);
     const bool filters = request.temperature > 0 && (request.top_k > 0 || request.top_p < 1 || request.min_p > 0);
     if (filters && !steering()) request.allowed = {};
+    given_.restrict(0, plan, request);
     return request;
   }
 
   void start_block(const Score& anchor) {
-    const int size = std::min(settings_.block_length, sequence_.remaining());
+    const int size = std::min(settings_.block_length, given_.rows_wanted());
     block_.assign(size, mask_);
-    block_.front() = anchor.token;
     picks_.assign(size, {});
-    picks_.front() = anchor;
-    masked_.resize(size - 1);
-    std::iota(masked_.begin(), masked_.end(), 1);
+    masked_.clear();
+    for (int i = 0; i < size; ++i) {
+      if (i == 0 || given_.is_pinned(i)) {
+        picks_[i] = given_.is_pinned(i) ? given_score(given_[i].token) : anchor;
+        block_[i] = picks_[i].token;
+      } else {
+        masked_.push_back(i);
+      }
+    }
     step_ = 0;
     sequence_.counters.blocks += 1;
   }
@@ -96,6 +103,7 @@ class MaskedDecoder final : public Decoder {
       if (segment.blend > 0) rows[i].input = causal_.row(i - 1);
       ScoreRequest request = sampler_.denoising(position + i, step_ + 1);
       request.excluded = mask_;
+      given_.restrict(i, plan, request);
       if (guide_) guide_->restrict(i, plan, request);
       plan.score(rows[i], request);
     }
@@ -104,7 +112,7 @@ class MaskedDecoder final : public Decoder {
   void unmask(std::span<const Score> scores) {
     const int masks = static_cast<int>(masked_.size());
     for (int i = 0; i < masks; ++i) picks_[masked_[i]] = scores[i];
-    const auto confidence = [&](int i) { return confidence_of(picks_[i]); };
+    const auto confidence = [&](int i) { return confidence_of(picks_[i].logprob); };
     std::ranges::sort(masked_,
                       [&](int a, int b) { return std::pair(-confidence(a), a) < std::pair(-confidence(b), b); });
     confidences_.clear();
@@ -156,6 +164,7 @@ class MaskedDecoder final : public Decoder {
 
   const MaskedSettings& settings_;
   Token mask_;
+  GivenRows given_;
   std::vector<Token> block_;
   std::vector<Score> picks_;  // For each position, the pick that settled it, or else the latest.
   std::vector<int> masked_;   // Ascending. A list, since an anchor may itself be the mask token.
@@ -230,7 +239,8 @@ constinit const Method kMaskedDiffusion{
     .make = [](const DecodeContext& context, Sequence& sequence) -> std::unique_ptr<Decoder> {
       return std::make_unique<MaskedDecoder>(context, sequence);
     },
-    .rows_per_pass = [](const Settings& settings, const TargetTraits&) { return settings.masked.block_length; },
+    .rows_per_pass = [](const Settings& settings,
+                        const TargetTraits&) { return head_rows(settings, settings.masked.block_length); },
     .extra_bytes =
         [](const Settings& settings, const DecodeContext& context, int /*length*/, int /*chunk_rows*/) {
           const MaskedSettings& masked = settings.masked;

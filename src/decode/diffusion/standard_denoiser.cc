@@ -1,5 +1,5 @@
-// DiffusionGemma's own denoiser. Every step runs and scores every row; rows that it trusts keep their proposal as
-// input, and the others get fresh noise. The result is the last step's best tokens, whatever was trusted.
+// DiffusionGemma's own denoiser. Every step runs and scores every row. Rows that it accepts keep their sampled token as
+// input, and the others get fresh noise. The result is the last step's best tokens, whatever was accepted.
 
 #include <algorithm>
 
@@ -20,6 +20,8 @@ class StandardDenoiser final : public CanvasDecoder {
     return settings_.min_temperature + (settings_.max_temperature - settings_.min_temperature) * share;
   }
 
+  int repeat_guard() const override { return settings_.repeat_guard; }
+
   int denoise() override {
     if (step_ == settings_.steps) return settle_on_best(size());
     if (settings_.rule == AcceptRule::kEntropyBound) {
@@ -39,13 +41,13 @@ class StandardDenoiser final : public CanvasDecoder {
     return is_stable() || all_revealed ? settle_on_best(size()) : 0;
   }
 
-  // The choice is made anew at every step.
+  // A row that one step accepts may be rejected by the next.
   void choose_by_entropy() {
-    for (DraftCell& cell : cells_) cell.settled = false;
+    for (const int row : scored_) cells_[row].settled = false;
     chosen_.resize(rank_by_entropy());
   }
 
-  // A row that is revealed stays so.
+  // A row that is accepted stays so.
   void choose_by_confidence() {
     chosen_.clear();
     int surest = -1;

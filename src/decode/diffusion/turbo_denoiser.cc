@@ -1,10 +1,12 @@
-// The turbo denoiser, a lossy shortcut: beliefs cover only each row's top tokens, and accepted rows freeze, so that
-// they leave the head and, in the compact form, the layers.
+// The turbo denoiser, a lossy shortcut. Each row's distribution is cut to its top tokens, and an accepted row freezes:
+// it is not scored again and, in the compact form, not run through the layers again either.
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
+#include <vector>
 
 #include "decode/diffusion/canvas_diffusion.h"
+#include "decode/diffusion/confidence.h"
 
 namespace stretto {
 namespace {
@@ -24,8 +26,8 @@ class TurboDenoiser final : public CanvasDecoder {
 
   int belief_top_k() const override { return std::min(turbo_.top_k, context_.target.traits().vocab_size); }
 
-  // Frozen rows can lock a run of one token in. No row is frozen once the grammar steers, and then the guard would only
-  // cut off indentation and digits.
+  // Since a frozen row is never corrected, a run of one token can grow without end. Once the grammar steers, no row
+  // freezes, and the guard is off so that it does not cut valid runs of spaces or digits.
   int repeat_guard() const override { return sequence_.steered ? 0 : turbo_.repeat_guard; }
 
   int denoise() override {
@@ -58,9 +60,9 @@ class TurboDenoiser final : public CanvasDecoder {
     } else if (turbo_.rule == AcceptRule::kEntropyBound) {
       chosen_.resize(std::max(rank_by_entropy(), static_cast<int>(turbo_.quota * scored_.size())));
     } else {
-      const SwitchedThreshold& staged = turbo_.threshold;
-      const float threshold = step_ <= staged.switch_step ? staged.early : staged.late;
-      const auto confidence = [&](int row) { return beliefs_[row].best_probability; };
+      const SwitchedThreshold& switched = turbo_.threshold;
+      const float threshold = step_ <= switched.switch_step ? switched.early : switched.late;
+      const auto confidence = [&](int row) { return confidence_of(std::log(beliefs_[row].best_probability)); };
       chosen_.clear();
       for (const int row : scored_) {
         const bool in_window = turbo_.window == 0 || row - scored_.front() < turbo_.window;
@@ -72,7 +74,7 @@ class TurboDenoiser final : public CanvasDecoder {
 
   // Takes the accepted rows out of the work. Returns the length of the result once there is one.
   int freeze() {
-    // A frozen row goes through the layers once more, so that its keys are those of its final token.
+    // A frozen row goes through the layers once more, so that its KV is that of its final token.
     if (turbo_.compact) forward_ = scored_;
     std::erase_if(scored_, [&](int row) { return cells_[row].settled; });
 
@@ -94,9 +96,7 @@ class TurboDenoiser final : public CanvasDecoder {
   void start_repair(int length) {
     repairing_ = length;
     for (int row = 0; row < length; ++row) canvas_[row] = result_[row].token;
-    forward_.resize(size());
-    std::iota(forward_.begin(), forward_.end(), 0);
-    scored_.assign(forward_.begin(), forward_.begin() + length - cut_at_stop_);
+    score_rows(0, length - cut_at_stop_);
   }
 
   const TurboSettings& turbo_;

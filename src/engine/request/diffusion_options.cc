@@ -1,8 +1,15 @@
 // The options of the diffusion methods.
 
+#include <optional>
+#include <vector>
+
+#include "base/error.h"
 #include "base/json.h"
+#include "base/keyed_random.h"
+#include "decode/diffusion/block_diffusion.h"
 #include "decode/diffusion/canvas_diffusion.h"
 #include "decode/diffusion/masked_diffusion.h"
+#include "decode/diffusion/open_block.h"
 #include "decode/speculative/speculation.h"
 #include "engine/request/option_table.h"
 
@@ -12,6 +19,11 @@ namespace {
 using enum OptionType;
 using Value = const OptionValue&;
 
+constexpr int kMaxCanvasSteps = 4096;
+
+const TargetTraits& target_of(const Request& r) { return r.model->target.traits(); }
+bool has_canvas(const Request& r) { return target_of(r).canvas_length > 0; }
+bool fills_masks(const Request& r) { return is(r, kMaskedDiffusion) || is(r, kBlockDiffusion); }
 bool on_canvas(const Request& r) { return is(r, kCanvasDiffusion) || is(r, kTurboDiffusion); }
 bool self_drafts(const Request& r) { return r.settings.speculation.kind == DraftKind::kSelf; }
 bool unmasks_by(const Request& r, UnmaskRule rule) { return is(r, kMaskedDiffusion) && r.settings.masked.rule == rule; }
@@ -20,9 +32,24 @@ bool standard_by(const Request& r, AcceptRule rule) {
   return is(r, kCanvasDiffusion) && r.settings.canvas.rule == rule;
 }
 
-constexpr OptionScope kMasked{"Nemotron's diffusion mode", [](const Request& r) { return is(r, kMaskedDiffusion); }};
-constexpr OptionScope kBlocks{"Nemotron's diffusion and linear_speculative modes",
-                              [](const Request& r) { return is(r, kMaskedDiffusion) || self_drafts(r); }};
+constexpr OptionScope kBlocks{"generation_mode diffusion, and draft_kind self",
+                              [](const Request& r) { return !is(r, kAutoregressive) || self_drafts(r); }};
+constexpr OptionScope kSteps{
+    "generation_mode diffusion, except where LLaDA2.2 edits (see max_post_steps)",
+    [](const Request& r) { return !is(r, kAutoregressive) && !moves_rows(r.settings.masked, target_of(r)); }};
+constexpr OptionScope kThreshold{
+    "generation_mode diffusion; DiffusionGemma also needs diffusion_sampler confidence-threshold or turbo_accept "
+    "confidence",
+    [](const Request& r) {
+      return fills_masks(r) || standard_by(r, AcceptRule::kConfidence) || turbo_by(r, AcceptRule::kConfidence);
+    }};
+constexpr OptionScope kMasks{"generation_mode diffusion in Nemotron, LLaDA2 and SDAR", fills_masks};
+constexpr OptionScope kBlockDiffusionOnly{"LLaDA2 and SDAR", [](const Request& r) { return is(r, kBlockDiffusion); }};
+constexpr OptionScope kEditing{"LLaDA2 and SDAR with an editing_threshold", [](const Request& r) {
+                                 return is(r, kBlockDiffusion) && r.settings.masked.editing_threshold;
+                               }};
+constexpr OptionScope kMasked{"Nemotron with generation_mode diffusion",
+                              [](const Request& r) { return is(r, kMaskedDiffusion); }};
 constexpr OptionScope kFixedSampler{"the fixed sampler",
                                     [](const Request& r) { return unmasks_by(r, UnmaskRule::kFixed); }};
 constexpr OptionScope kBoundSampler{"the confidence_threshold_bound sampler",
@@ -30,8 +57,7 @@ constexpr OptionScope kBoundSampler{"the confidence_threshold_bound sampler",
 constexpr OptionScope kRankSamplers{
     "the confidence_threshold_ref and confidence_threshold_bound samplers",
     [](const Request& r) { return unmasks_by(r, UnmaskRule::kReference) || unmasks_by(r, UnmaskRule::kBound); }};
-constexpr OptionScope kDiffusion{"the diffusion methods", [](const Request& r) { return !is(r, kAutoregressive); }};
-constexpr OptionScope kCanvas{"DiffusionGemma", on_canvas};
+constexpr OptionScope kCanvas{"DiffusionGemma with generation_mode diffusion", on_canvas};
 constexpr OptionScope kStandard{"DiffusionGemma's standard denoiser",
                                 [](const Request& r) { return is(r, kCanvasDiffusion); }};
 constexpr OptionScope kStandardConfidence{"diffusion_sampler confidence-threshold",
@@ -40,20 +66,81 @@ constexpr OptionScope kEntropyRule{"DiffusionGemma's entropy-bound rule", [](con
                                      return standard_by(r, AcceptRule::kEntropyBound) ||
                                             turbo_by(r, AcceptRule::kEntropyBound);
                                    }};
-constexpr OptionScope kUnfrozen{"the standard denoiser, and turbo when it is not monotone", [](const Request& r) {
-                                  return on_canvas(r) && !(is(r, kTurboDiffusion) && r.settings.turbo.monotone);
-                                }};
+constexpr OptionScope kUnfrozen{
+    "DiffusionGemma's standard denoiser, and turbo without turbo_monotone",
+    [](const Request& r) { return on_canvas(r) && !(is(r, kTurboDiffusion) && r.settings.turbo.monotone); }};
 constexpr OptionScope kTurbo{"the turbo denoiser (diffusion_turbo)",
                              [](const Request& r) { return is(r, kTurboDiffusion); }};
 constexpr OptionScope kTurboEntropy{"turbo_accept entropy-bound",
                                     [](const Request& r) { return turbo_by(r, AcceptRule::kEntropyBound); }};
 constexpr OptionScope kTurboConfidence{"turbo_accept confidence",
                                        [](const Request& r) { return turbo_by(r, AcceptRule::kConfidence); }};
-constexpr OptionScope kTurboWindow{"monotone turbo with turbo_accept confidence", [](const Request& r) {
+constexpr OptionScope kTurboWindow{"turbo with turbo_monotone and turbo_accept confidence", [](const Request& r) {
                                      return turbo_by(r, AcceptRule::kConfidence) && r.settings.turbo.monotone;
                                    }};
-constexpr OptionScope kMonotone{"monotone turbo",
+constexpr OptionScope kMonotone{"turbo with turbo_monotone",
                                 [](const Request& r) { return is(r, kTurboDiffusion) && r.settings.turbo.monotone; }};
+
+// The three options that every family has. They leave the settings of a canvas alone on a model that has none, so that
+// their defaults change nothing there.
+
+void set_block_length(Request& r, Value v) {
+  r.settings.masked.block_length = v.integer();
+  if (has_canvas(r)) r.settings.canvas.max_length = v.integer();
+}
+
+void set_steps(Request& r, Value v) {
+  r.settings.masked.steps = v.integer();
+  if (has_canvas(r)) r.settings.canvas.steps = v.within({1, kMaxCanvasSteps}).integer();
+}
+
+std::optional<float> number_or_null(Value v) { return v.is_null() ? std::nullopt : std::optional<float>(v.number()); }
+
+void set_threshold(Request& r, Value v) {
+  const std::optional<float> threshold = r.settings.masked.threshold = number_or_null(v);
+  if (!has_canvas(r) || !threshold) return;
+  r.settings.canvas.threshold = *threshold;
+  r.settings.turbo.threshold = {*threshold, *threshold};
+}
+
+int repeat_guard(Value v) {
+  if (v.integer() == 1) v.refuse("0, or at least 2");
+  return v.integer();
+}
+
+void set_repeat_guard(Request& r, Value v) {
+  if (has_canvas(r) || v.integer() > 0)
+    r.settings.canvas.repeat_guard = r.settings.turbo.repeat_guard = repeat_guard(v);
+}
+
+void check_mask_token(Request& r, Value v) {
+  if (v.integer() != target_of(r).mask_token) v.refuse("the checkpoint's mask token");
+}
+
+// DiffusionGemma denoises unless it is given a drafter, which only decoding token by token can use.
+void prefer_drafting(Request& r) {
+  const bool drafts = r.draft.kind ? *r.draft.kind != DraftKind::kNone : r.model->draft_model != nullptr;
+  if (has_canvas(r) && drafts && r.mode.empty() && r.variant.empty()) r.mode = kAutoregressive.mode;
+}
+
+void check_blocks(Request& r) {
+  const MaskedSettings& masked = r.settings.masked;
+  if (const int fixed = target_of(r).family.prompt_block;
+      target_of(r).routes_by_block && masked.block_length != fixed) {
+    reject_field("block_length", "block_length is {}, but this model routes its experts by blocks of {}",
+                 masked.block_length, fixed);
+  }
+  if (moves_rows(masked, target_of(r)) && masked.max_post_steps == 0) {
+    reject_field("max_post_steps",
+                 "max_post_steps is 0, but inserting and deleting need at least 1; to turn them off, set "
+                 "editing_threshold to null");
+  }
+}
+
+// The KV of a prompt depends on the length of its blocks.
+void salt_with_block_length(const TextFiles& /*text*/, Request& r, Prompt& prompt) {
+  if (is(r, kBlockDiffusion)) prompt.cache_salt = mix(mix(prompt.cache_salt) + r.settings.masked.block_length);
+}
 
 void set_scaling_factor(Request& r, Value v) { r.settings.masked.scaling_factor = v.number(); }
 void check_boolean(Request& /*request*/, Value v) { v.boolean(); }
@@ -94,22 +181,27 @@ void set_turbo_threshold(Request& r, Value v) {
 }
 
 // clang-format off
-constexpr Option kNemotron[] = {
-  {"generation_mode", kString, "linear_speculative", {}, kAll,
-   "ar, linear_speculative (the same tokens, sooner) or diffusion.",
+constexpr Option kDiffusion[] = {
+  {"generation_mode", kString, "linear_speculative for Nemotron, else the model's own", {}, kAll,
+   "ar (token by token), linear_speculative (the same tokens, drafted by the model itself) or diffusion.",
    [](Request& r, Value v) {
      r.mode = v.choice<std::string_view>({{"ar", "ar"}, {"linear_speculative", "linear_speculative"},
                                           {"linear_spec", "linear_speculative"}, {"diffusion", "diffusion"}, {"dlm", "diffusion"}});
    }},
-  {"block_length", kInteger, "32", {1, 1024}, kBlocks, "Tokens per block; at most 32 in speculation.",
-   [](Request& r, Value v) { r.settings.masked.block_length = v.integer(); }},
-  {"steps", kInteger, "32", kFromOne, kMasked, "The most passes per block; the last one fills every mask.",
-   [](Request& r, Value v) { r.settings.masked.steps = v.integer(); }},
+  {"block_length", kInteger, "32; SDAR 4; DiffusionGemma's canvas 256", {1, 1024}, kBlocks,
+   "Tokens per block, or at most per canvas; at most 32 in speculation.", set_block_length},
+  {"steps", kInteger, "32; DiffusionGemma 48", kFromOne, kSteps, "The most passes that fill a block or a canvas.", set_steps},
+  {"threshold", kNumber, "0.9; LLaDA2.0 and 2.1 0.95; LLaDA2.2 0.5; SDAR 0.85", kShare, kThreshold,
+   "The confidence that accepts a token. null spreads a block's masks evenly over the steps.", set_threshold, /*takes_null=*/true},
+  {"editing_threshold", kNumber, "null; LLaDA2.2 0", kShare, kBlockDiffusionOnly,
+   "The confidence above which a pass replaces a token that is already filled; null is off. It suits LLaDA2.1 and 2.2.",
+   [](Request& r, Value v) { r.settings.masked.editing_threshold = number_or_null(v); }, /*takes_null=*/true},
+  {"max_post_steps", kInteger, "16", {0, 1024}, kEditing, "The most passes that edit a block once its masks are filled.",
+   [](Request& r, Value v) { r.settings.masked.max_post_steps = v.integer(); }},
+  {"eos_early_stop", kBoolean, "true", {}, kMasks, "End at the first settled stop token.",
+   [](Request& r, Value v) { r.settings.ends_at_stop_token = v.boolean(); }},
   {"sampler", kString, "native", {}, kMasked,
    "Which masks a pass fills: native, fixed, confidence_threshold_ref, confidence_threshold_bound or cumulative_error.", set_sampler},
-  {"threshold", kNumber, "0.9", kShare, kMasked, "The confidence that fills a mask. null spreads the masks evenly over the steps.",
-   [](Request& r, Value v) { r.settings.masked.threshold = v.is_null() ? std::nullopt : std::optional<float>(v.number()); },
-   /*takes_null=*/true},
   {"min_threshold", kNumber, "0.45", kShare, kBoundSampler, "The least confidence that fills a mask by its rank.",
    [](Request& r, Value v) { r.settings.masked.min_threshold = v.number(); }},
   {"sampling_scaling_factor", kNumber, "2 for bound, else 1", kFromZero, kRankSamplers,
@@ -120,17 +212,14 @@ constexpr Option kNemotron[] = {
    [](Request& r, Value v) { r.settings.masked.max_transfer = v.integer(); }},
   {"ar_weight", kNumber, "0", kShare, kMasked, "The share of a causal pass's logits in each step, which costs that pass.",
    [](Request& r, Value v) { r.settings.masked.ar_weight = v.number(); }},
-  {"eos_early_stop", kBoolean, "true", {}, kMasked, "End at the first settled stop token.",
-   [](Request& r, Value v) { r.settings.ends_at_stop_token = v.boolean(); }},
 };
 
 constexpr Option kDiffusionGemma[] = {
-  {"max_denoising_steps", kInteger, "the checkpoint's, else 48", {1, 4096}, kDiffusion,
-   "The most passes per canvas. For Nemotron it overrides steps.",
+  {"max_denoising_steps", kInteger, "the checkpoint's, else 48", {1, kMaxCanvasSteps}, kSteps, "Another name for steps.",
    [](Request& r, Value v) { r.settings.masked.steps = r.settings.canvas.steps = v.integer(); }},
-  {"diffusion_sampler", kString, "entropy-bound", {}, kStandard, "Which rows a step trusts: entropy-bound or confidence-threshold.",
+  {"diffusion_sampler", kString, "entropy-bound", {}, kStandard, "Which rows a step accepts: entropy-bound or confidence-threshold.",
    [](Request& r, Value v) { r.settings.canvas.rule = accept_rule(v); }},
-  {"diffusion_threshold", kNumber, "0.9", kShare, kStandardConfidence, "The probability that reveals a row.",
+  {"diffusion_threshold", kNumber, "0.9", kShare, kStandardConfidence, "Another name for threshold.",
    [](Request& r, Value v) { r.settings.canvas.threshold = v.number(); }},
   {"entropy_bound", kNumber, "the checkpoint's, else 0.1", kFromZero, kEntropyRule, "The entropy, in nats, that one step may accept.",
    [](Request& r, Value v) { r.settings.canvas.entropy_bound = v.number(); }},
@@ -145,10 +234,12 @@ constexpr Option kDiffusionGemma[] = {
    [](Request& r, Value v) { r.settings.canvas.settled_entropy = v.number(); }},
   {"diffusion_min_canvas_length", kInteger, "64", kFromOne, kCanvas, "The shortest canvas, when few tokens are still allowed.",
    [](Request& r, Value v) { r.settings.canvas.min_length = v.integer(); }},
-  {"diffusion_max_canvas_length", kInteger, "256", kFromOne, kCanvas, "The longest canvas, up to the checkpoint's.",
+  {"diffusion_max_canvas_length", kInteger, "256", kFromOne, kCanvas, "Another name for block_length.",
    [](Request& r, Value v) { r.settings.canvas.max_length = v.integer(); }},
   {"diffusion_full_canvas", kBoolean, "false", {}, kCanvas, "Always use the checkpoint's canvas length.",
    [](Request& r, Value v) { r.settings.canvas.full_canvas = v.boolean(); }},
+  {"repeat_guard", kInteger, "0; turbo 16", kFromZero, kCanvas,
+   "End the reply at this many equal tokens in a row, even rightful ones such as zeros; 0 is off.", set_repeat_guard},
   {"diffusion_unmasking_interval", kInteger, "1", kFromOne, kCanvas, "Steps between draft frames.",
    [](Request& r, Value v) { r.settings.canvas.frame_interval = v.integer(); }},
 };
@@ -167,7 +258,7 @@ constexpr Option kTurboDenoiser[] = {
   {"turbo_accept", kString, "entropy-bound", {}, kTurbo, "Which rows a step accepts: entropy-bound or confidence.",
    [](Request& r, Value v) { r.settings.turbo.rule = accept_rule(v); }},
   {"turbo_threshold", kNumber, "0.9", kShare, kTurboConfidence,
-   "The probability that accepts a row; or [early, late, step at which it switches].", set_turbo_threshold},
+   "Another name for threshold, which also takes [early, late, step at which it switches].", set_turbo_threshold},
   {"turbo_quota", kNumber, "0", kShare, kTurboEntropy, "Accept at least this share of the open rows in each step.",
    [](Request& r, Value v) { r.settings.turbo.quota = v.number(); }},
   {"turbo_window", kInteger, "0", kFromZero, kTurboWindow, "Accept only rows this near the first open one; 0 is off.",
@@ -176,19 +267,16 @@ constexpr Option kTurboDenoiser[] = {
    [](Request& r, Value v) { r.settings.turbo.eos_early_stop = v.boolean(); }},
   {"turbo_repair", kBoolean, "false", {}, kTurbo, "End each canvas with a pass in which every row may change.",
    [](Request& r, Value v) { r.settings.turbo.repair = v.boolean(); }},
-  {"turbo_repeat_guard", kInteger, "16", kFromZero, kTurbo,
-   "End the reply at this many equal tokens in a row, even rightful ones such as zeros; 0 is off.",
-   [](Request& r, Value v) {
-     r.settings.turbo.repeat_guard = v.integer();
-     if (v.integer() == 1) v.refuse("0, or at least 2");
-   }},
+  {"turbo_repeat_guard", kInteger, "16", kFromZero, kTurbo, "Another name for repeat_guard.",
+   [](Request& r, Value v) { r.settings.turbo.repeat_guard = repeat_guard(v); }},
 };
 
-// mlx-vlm's names. The switches among them only chose between its kernels.
+// The names in mlx-vlm, transformers and vLLM. The switches among them only chose between mlx-vlm's kernels.
 constexpr Option kAliases[] = {
   {"factor", kNumber, "", kFromZero, kRankSamplers, "", set_scaling_factor},
-  {"mask_id", kInteger, "", kFromZero, kAll, "",
-   [](Request& r, Value v) { if (v.integer() != r.model->target.traits().mask_token) v.refuse("the checkpoint's mask token"); }},
+  {"mask_id", kInteger, "", kFromZero, kAll, "", check_mask_token},
+  {"mask_token_id", kInteger, "", kFromZero, kAll, "", check_mask_token},
+  {"diffusion_max_steps", kInteger, "", kFromOne, kSteps, "", set_steps},
   {"turbo_no_monotone", kBoolean, "", {}, kTurbo, "", [](Request& r, Value v) { r.settings.turbo.monotone &= !v.boolean(); }},
   {"diffusion_unmasking_width", kInteger, "", kFromZero, kAll, "", [](Request&, Value v) { v.integer(); }},
   {"head_scoring", kString, "", {}, kAll, "",
@@ -204,7 +292,11 @@ constexpr Option kAliases[] = {
 
 }  // namespace
 
-constinit const OptionGroup kMaskedOptions{"Nemotron", kNemotron};
+constinit const OptionGroup kMaskedOptions{
+    "Diffusion",
+    kDiffusion,
+    {},
+    {.before_method = prefer_drafting, .finish = check_blocks, .prepare = salt_with_block_length}};
 constinit const OptionGroup kCanvasOptions{"DiffusionGemma", kDiffusionGemma};
 constinit const OptionGroup kTurboOptions{"Turbo denoiser", kTurboDenoiser, kAliases};
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "models/layers/gemma_layer.h"
-#include "models/layers/vision_tower.h"
+#include "models/layers/gemma_vision.h"
 
 namespace stretto {
 namespace {
@@ -120,7 +120,10 @@ class Gemma final : public Target {
     norm_ = loader.norm(layout.text + "norm", config_.hidden_size);
 
     if (layout.diffusion) {
-      traits_.family = {.methods = {"canvas_diffusion", "turbo_diffusion"}, .read_options = read_denoiser_options};
+      // Self-conditioning takes its soft embeddings from the head.
+      if (head_) fail("{}: an lm_head that differs from the embedding is not supported", config.name());
+      traits_.family = {.methods = {"canvas_diffusion", "turbo_diffusion", "autoregressive"},
+                        .read_options = read_denoiser_options};
       traits_.canvas_length = config.size("canvas_length", 256);
       self_conditioning_.emplace(loader, layout.text + "self_conditioning.", config_);
       for (int i = 0; i < config_.layers; ++i) {
@@ -128,12 +131,7 @@ class Gemma final : public Target {
             loader.scalar(strformat("model.encoder.language_model.layers.{}.layer_scalar", i)));
       }
     }
-    // Text-only conversions drop the tower, and may keep its config.
-    const bool dropped =
-        loader.weights.has_prefix(layout.text) && !loader.weights.has_prefix(layout.vision + "vision_tower.");
-    if (config.child("vision_config").has("hidden_size") && !dropped) {
-      vision_ = std::make_unique<VisionTower>(loader, layout.vision, config, traits_);
-    }
+    vision_ = load_gemma_vision(loader, layout.vision, config, traits_);
     loader.weights.skip([&](std::string_view tensor) {
       return tensor.starts_with(layout.vision + "audio_tower.") || tensor.starts_with(layout.vision + "embed_audio.") ||
              (layout.diffusion && tensor.starts_with("model.encoder.language_model."));  // Copies of tied weights.
