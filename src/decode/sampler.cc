@@ -25,7 +25,18 @@ Sampler::Sampler(const Sequence& sequence)
     const size_t index = table_.find_or_add(token);
     table_.adjustments[index].bias = bias;
   }
+  suppress(table_, settings_.suppressed);
+  if (!settings_.suppressed_first.empty()) suppress(first_table_ = table_, settings_.suppressed_first);
   if (sequence.grammar()) constraint_.emplace(sequence);
+}
+
+// The bias is finite, so that a grammar that allows only suppressed tokens still has one to pick.
+void Sampler::suppress(Table& table, std::span<const Token> tokens) {
+  constexpr float kSuppressingBias = -1e30F;
+  for (const Token token : tokens) {
+    const size_t index = table.find_or_add(token);
+    table.adjustments[index].bias = kSuppressingBias;
+  }
 }
 
 // As in vLLM, the repetition penalty covers the prompt too, and the other two only the reply.
@@ -47,7 +58,8 @@ ScoreRequest Sampler::unadjusted(int position, int step) const {
 
 ScoreRequest Sampler::denoising(int position, int step) const {
   ScoreRequest request = unadjusted(position, step);
-  request.adjustments = table_.adjustments;
+  const bool first = position == sequence_.prompt_size() && !settings_.suppressed_first.empty();
+  request.adjustments = (first ? first_table_ : table_).adjustments;
   request.alternatives = settings_.top_logprobs;
   return request;
 }
@@ -61,6 +73,7 @@ ScoreRequest Sampler::next_token(Plan& plan, std::span<const Token> drafts) {
     count(table_, sequence_.tokens()[counted_], counted_ >= sequence_.prompt_size());
   }
   with_drafts_ = table_;
+  if (position == sequence_.prompt_size()) suppress(with_drafts_, settings_.suppressed_first);
   for (const Token token : drafts) count(with_drafts_, token, /*in_reply=*/true);
   request.adjustments = plan.new_adjustments() = with_drafts_.adjustments;
   return request;

@@ -37,13 +37,15 @@ class Sampler {
   };
 
   ScoreRequest unadjusted(int position, int step) const;
+  static void suppress(Table& table, std::span<const Token> tokens);
   void count(Table& table, Token token, bool in_reply) const;
 
   const Sequence& sequence_;
   const SamplingSettings& settings_;
   bool penalizes_;
   Table table_;
-  int counted_ = 0;  // Tokens of the sequence that are in the table.
+  Table first_table_;  // For the first token of the reply, if the checkpoint suppresses some there.
+  int counted_ = 0;    // Tokens of the sequence that are in the table.
   Table with_drafts_;
   std::optional<Constraint> constraint_;
 };

@@ -97,8 +97,9 @@ int PromptBuilder::stable_length(const PromptInput& input, const Prompt& prompt)
   int length = 0;
   auto image = prompt.image_keys.begin();
   for (const Token token : history) {
-    if (image != prompt.image_keys.end() && length + 1 == image->begin) {
-      length = image++->end + 1;  // The placeholder, with the tokens around the cells.
+    if (image != prompt.image_keys.end() && token == vision_->placeholder) {
+      length = image->end + (length < image->begin ? 1 : 0);  // With the tokens around the cells, if they were added.
+      ++image;
     } else if (length < size && prompt.tokens[length] == token) {
       ++length;
     } else {
@@ -148,14 +149,17 @@ void PromptBuilder::add_images(std::span<const std::string_view> urls, const Pro
     const Image original = decode_image(decode_data_url(urls[prompt.images.size()]));
     pixels += int64_t{original.width} * original.height;
     if (pixels > kMaxRequestPixels) reject("the request's images have more than {} pixels in all", kMaxRequestPixels);
-    const ImageSize size = fit_to_budget(original.width, original.height, budget, vision_->cell_pixels);
+    const ImageSize size = vision_->fit ? vision_->fit({original.width, original.height}, budget)
+                                        : fit_to_budget(original.width, original.height, budget, vision_->cell_pixels);
     prompt.images.push_back(std::make_shared<Image>(resize_bicubic(original, size.width, size.height)));
     const int cells = (size.width / vision_->cell_pixels) * (size.height / vision_->cell_pixels);
-    const int begin = static_cast<int>(tokens.size()) + 1;
+    // Qwen's templates write the tokens around an image themselves, and Gemma's leave them to the processor.
+    const bool wraps = tokens.empty() || tokens.back() != vision_->begin;
+    if (wraps) tokens.push_back(vision_->begin);
+    const int begin = static_cast<int>(tokens.size());
     prompt.image_keys.push_back({begin, begin + cells, digest(*prompt.images.back())});
-    tokens.push_back(vision_->begin);
     tokens.insert(tokens.end(), cells, vision_->placeholder);
-    tokens.push_back(vision_->end);
+    if (wraps) tokens.push_back(vision_->end);
   }
   prompt.tokens = std::move(tokens);
 }

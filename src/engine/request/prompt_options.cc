@@ -39,7 +39,7 @@ constexpr Option kPrompt[] = {
    [](Request& r, Value v) { r.input.trust_control_tokens = v.boolean(); }},
   {"add_special_tokens", kBoolean, "true", {}, kAll, "Let the tokenizer add its tokens, such as BOS, to a raw prompt.",
    [](Request& r, Value v) { r.input.add_special_tokens = v.boolean(); }},
-  {"max_soft_tokens", kInteger, "the checkpoint's", {1, 1120}, kAll, "The most tokens that one image becomes.",
+  {"max_soft_tokens", kInteger, "the checkpoint's", {1, 16384}, kAll, "The most tokens that one image becomes.",
    [](Request& r, Value v) { r.input.max_image_cells = v.integer(); }},
 };
 
