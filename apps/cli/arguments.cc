@@ -143,6 +143,11 @@ void add_flags(CLI::App& app, GenerateCommand& command) {
   app.add_option("--prompt-file", command.prompt_file, "A file that holds the prompt")
       ->type_name("FILE")
       ->excludes(prompt);
+  CLI::Option* fill =
+      app.add_option("--fill", command.fill, "For a diffusion model: the reply, with {{N}} for each hole of N tokens");
+  app.add_option("--edit", command.edit, "For a diffusion model: a file whose text the reply starts from, and revises")
+      ->type_name("FILE")
+      ->excludes(fill);
   CLI::Option* raw = app.add_flag("--raw", command.raw, "Continue the prompt as it is, without the chat template");
   app.add_flag("--json", command.json, "Print the whole result as one line of JSON");
   add_conversation_flags(app, command);

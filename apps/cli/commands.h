@@ -45,6 +45,8 @@ struct Conversation {
 struct GenerateCommand : Conversation {
   std::optional<std::string> prompt;
   std::optional<std::string> prompt_file;
+  std::optional<std::string> fill;  // A text with holes.
+  std::optional<std::string> edit;  // A file that holds a draft.
   bool raw = false;
   bool json = false;
 };

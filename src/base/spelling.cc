@@ -33,6 +33,25 @@ size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
+std::vector<std::string> words_of(std::string_view name) {
+  std::vector<std::string> words;
+  for (size_t begin = 0, end = 0; begin < name.size(); begin = end + 1) {
+    end = std::min(name.find_first_of("_-", begin), name.size());
+    if (end > begin) words.push_back(fold(name.substr(begin, end - begin)));
+  }
+  return words;
+}
+
+// Whether two names differ by a whole word rather than by a slip, as min_tokens and max_tokens do.
+bool swaps_a_word(std::string_view typed, std::string_view known) {
+  const std::vector<std::string> ours = words_of(typed);
+  const std::vector<std::string> theirs = words_of(known);
+  return ours.size() == theirs.size() &&
+         !std::ranges::equal(ours, theirs, [](const std::string& a, const std::string& b) {
+           return b.starts_with(a) || edit_distance(a, b) <= (std::max(a.size(), b.size()) + 1) / 3;
+         });
+}
+
 }  // namespace
 
 std::string suggest_name(std::string_view word, std::span<const std::string> names) {
@@ -41,6 +60,7 @@ std::string suggest_name(std::string_view word, std::span<const std::string> nam
   const std::string* best = nullptr;
   size_t best_distance = 0;
   for (const std::string& name : names) {
+    if (swaps_a_word(word, name)) continue;
     const std::string known = fold(name);
     const size_t distance = edit_distance(typed, known);
     const bool is_part = typed.size() >= kShortestPart && (known.starts_with(typed) || known.ends_with(typed));

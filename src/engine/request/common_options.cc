@@ -24,6 +24,7 @@ constexpr OptionScope kCausalPrompts{"models whose prompt attention is causal", 
                                      }};
 
 void set_max_tokens(Request& r, Value v) { r.max_tokens = v.integer(); }
+void set_eos(Request& r, Value v) { r.settings.stop_tokens = v.tokens(); }
 void set_draft_frames(Request& r, Value v) { r.settings.draft_frames = v.boolean(); }
 
 void set_stop(Request& r, Value v) {
@@ -120,7 +121,9 @@ constexpr Option kSampling[] = {
 // mlx-vlm's names.
 constexpr Option kAliases[] = {
   {"gen_length", kInteger, "", kFromZero, kAll, "", set_max_tokens},
-  {"eos_id", kJson, "", {}, kAll, "", [](Request& r, Value v) { r.settings.stop_tokens = v.tokens(); }},
+  {"max_new_tokens", kInteger, "", kFromZero, kAll, "", set_max_tokens},
+  {"eos_id", kJson, "", {}, kAll, "", set_eos},
+  {"eos_token_id", kJson, "", {}, kAll, "", set_eos},
   {"diffusion_show_unmasking", kBoolean, "", {}, kAll, "", set_draft_frames},
 };
 // clang-format on

@@ -8,8 +8,8 @@
 namespace stretto {
 namespace {
 
-constexpr std::array kGroups = {&kReplyOptions,  &kPromptOptions, &kSamplingOptions, &kSpeculationOptions,
-                                &kMaskedOptions, &kCanvasOptions, &kTurboOptions};
+constexpr std::array kGroups = {&kReplyOptions,     &kPromptOptions, &kSamplingOptions, &kSpeculationOptions,
+                                &kGivenTextOptions, &kMaskedOptions, &kCanvasOptions,   &kTurboOptions};
 
 std::vector<OptionInfo> describe_options() {
   std::vector<OptionInfo> infos;

@@ -49,8 +49,8 @@ struct OptionGroup {
   GroupSteps steps;
 };
 
-extern const OptionGroup kReplyOptions, kPromptOptions, kSamplingOptions, kSpeculationOptions, kMaskedOptions,
-    kCanvasOptions, kTurboOptions;
+extern const OptionGroup kReplyOptions, kPromptOptions, kSamplingOptions, kSpeculationOptions, kGivenTextOptions,
+    kMaskedOptions, kCanvasOptions, kTurboOptions;
 
 std::span<const OptionGroup* const> option_groups();
 
