@@ -33,7 +33,7 @@ struct EngineOptions {
   int threads = 0;                // On the CPU; 0 is one per core.
   std::string quantize = "none";  // Or "fp8", "int8", "int4": converts the weights while loading.
   int max_context = 0;            // Prompt plus reply, in tokens; 0 is the model's.
-  int parallel = 8;               // How many requests run at once. The others wait.
+  int parallel = 0;               // How many requests run at once; 0 chooses by the device, method and memory.
   int max_queue = 0;              // With this many waiting, `submit` throws kBusy; 0 is no limit.
   uint64_t cache_bytes = 0;       // The most that the KV cache may take; 0 is what the device has left.
   bool prefix_cache = true;
@@ -67,6 +67,7 @@ struct ModelInfo {
   int parallel = 0;                    // How many requests run at once; 0 for a model that is not loaded.
   uint64_t free_bytes = 0;             // What the device has free for the model; 0 for a model that is loaded.
   bool fits = true;                    // Whether that holds the weights and a KV cache for the context.
+  int full_context = 0;  // What `max_context` would be with enough memory; 0 for a model that is not loaded.
 };
 
 std::string to_json(const ModelInfo& info);
@@ -78,7 +79,7 @@ struct EngineLoad {
   uint64_t preemptions = 0;
   uint64_t cache_bytes_limit = 0;
   uint64_t cache_bytes_used = 0;    // By requests and the prefix cache together.
-  uint64_t cache_bytes_prefix = 0;  // What emptying the prefix cache would leave free, when no request runs.
+  uint64_t cache_bytes_prefix = 0;  // Held by the prefix cache, which may share some of it with running requests.
   std::string failure;              // Why the device can run no more passes; empty while it can.
 };
 

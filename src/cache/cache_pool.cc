@@ -14,10 +14,7 @@ constexpr size_t kMinSlabsInLimit = 64;
 
 }  // namespace
 
-CacheFull::CacheFull(size_t limit_bytes)
-    : Error(ErrorKind::kFailure,
-            strformat("too little memory: the request needs more than the {} left for the KV cache",
-                      format_bytes(limit_bytes))) {}
+size_t CachePool::slack_bytes(size_t limit_bytes) { return std::min(kSlabBytes, limit_bytes / kMinSlabsInLimit); }
 
 PoolBuffer CachePool::acquire(size_t bytes) {
   std::list<Slab>& slabs = slabs_[bytes];
@@ -34,15 +31,31 @@ PoolBuffer CachePool::acquire(size_t bytes) {
 }
 
 CachePool::Slab& CachePool::add_slab(size_t buffer_bytes) {
-  size_t buffers = std::max<size_t>(1, std::min(kSlabBytes, limit_bytes_ / kMinSlabsInLimit) / buffer_bytes);
+  size_t buffers = std::max<size_t>(1, slack_bytes(limit_bytes_) / buffer_bytes);
   if (slab_bytes_ + buffers * buffer_bytes > limit_bytes_) release_empty_slabs();
   buffers = std::min(buffers, (limit_bytes_ - slab_bytes_) / buffer_bytes);
-  if (buffers == 0) throw CacheFull(limit_bytes_);
+  if (buffers == 0) {
+    throw CacheFull(strformat("too little memory: the request needs more than the {} left for the KV cache",
+                              format_bytes(limit_bytes_)));
+  }
 
-  Slab slab{backend_.allocate(buffers * buffer_bytes), buffers};
+  Slab slab{allocate(buffers * buffer_bytes), buffers};
   for (size_t i = buffers; i-- > 0;) slab.free.push_back(slab.memory.get() + i * buffer_bytes);
   slab_bytes_ += buffers * buffer_bytes;
   return slabs_[buffer_bytes].emplace_back(std::move(slab));
+}
+
+// Other programs may have taken memory that was free at load. That is then met as the limit is, by making room.
+Buffer CachePool::allocate(size_t bytes) {
+  for (bool released = false;; released = true) {
+    try {
+      return backend_.allocate(bytes);
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kDeviceFailed) throw;
+      if (released) throw CacheFull(error.what());
+      release_empty_slabs();
+    }
+  }
 }
 
 void CachePool::release_empty_slabs() {

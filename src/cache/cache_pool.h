@@ -5,6 +5,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -18,7 +19,7 @@ using PoolBuffer = std::shared_ptr<std::byte>;
 // The scheduler answers this by evicting or preempting, and tries again.
 class CacheFull : public Error {
  public:
-  explicit CacheFull(size_t limit_bytes);
+  explicit CacheFull(const std::string& message) : Error(ErrorKind::kFailure, message) {}
 };
 
 // Takes slabs from the device as they are needed, up to a limit, and cuts each into buffers of one size.
@@ -28,8 +29,15 @@ class CachePool {
   CachePool(const CachePool&) = delete;
   CachePool& operator=(const CachePool&) = delete;
 
-  // Not initialized. `bytes` is a multiple of 256. Throws CacheFull.
+  // Not initialized. `bytes` is a multiple of 256. Throws CacheFull, at the limit or if the device has no more memory.
   PoolBuffer acquire(size_t bytes);
+
+  // Gives the device back the slabs that are wholly free.
+  void release_empty_slabs();
+
+  // The most that one size of buffer can hold in slabs beyond the most that it had in use, if no slab was left from
+  // before.
+  static size_t slack_bytes(size_t limit_bytes);
 
   Backend& backend() const { return backend_; }
   size_t limit_bytes() const { return limit_bytes_; }
@@ -43,7 +51,7 @@ class CachePool {
   };
 
   Slab& add_slab(size_t buffer_bytes);
-  void release_empty_slabs();
+  Buffer allocate(size_t bytes);
 
   Backend& backend_;
   size_t limit_bytes_;

@@ -2,18 +2,12 @@
 
 #include <algorithm>
 
-#include "base/error.h"
-
 namespace stretto {
 namespace {
 
-// A sliding layer keeps this many slots beyond its window, so that a finished sequence can still be forked at a page
+// A sliding layer keeps this many slots beyond its window, so that a finished sequence can still be stored at a page
 // boundary that its drafter's cache, which lags, has reached too.
 constexpr int kSlidingSlack = 4 * kPageSlots;
-
-int first_visible_page(const PageGroup& group, int length) {
-  return group.window == 0 ? 0 : std::max(0, length - group.window) / kPageSlots;
-}
 
 }  // namespace
 
@@ -24,7 +18,7 @@ bool CacheLayout::keeps_everything() const {
 size_t CacheLayout::bytes(int length) const {
   size_t total = state_bytes;
   for (const PageGroup& group : groups) {
-    total += group.page_bytes * (length / kPageSlots + 1 - first_visible_page(group, length - kSlidingSlack));
+    total += group.page_bytes * (length / kPageSlots + 1 - group.first_visible_page(length - kSlidingSlack));
   }
   return total;
 }
@@ -72,48 +66,34 @@ void SequenceCache::gather_path(std::span<const int> path) {
 void SequenceCache::trim() {
   for (size_t group = 0; group < groups_.size(); ++group) {
     Pages& pages = groups_[group];
-    for (; pages.first < first_visible_page(layout_->groups[group], length_ - kSlidingSlack); ++pages.first) {
+    for (; pages.first < layout_->groups[group].first_visible_page(length_ - kSlidingSlack); ++pages.first) {
       pages.buffers[pages.first] = nullptr;
       pages.table[pages.first] = nullptr;
     }
   }
 }
 
-int SequenceCache::forkable_length(int limit) const {
-  const int length = std::min(limit, length_) / kPageSlots * kPageSlots;
-  if (layout_->state_bytes > 0 && state_length_ != length) return 0;
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    if (groups_[group].first > first_visible_page(layout_->groups[group], length)) return 0;
-  }
-  return length;
-}
-
-SequenceCache SequenceCache::fork(int length) const {
-  STRETTO_CHECK(length > 0 && forkable_length(length) == length);
-  SequenceCache copy(*layout_, *pool_);
-  copy.length_ = copy.state_length_ = length;
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    const Pages& pages = groups_[group];
-    const int count = length / kPageSlots;
-    copy.groups_[group] = {{pages.buffers.begin(), pages.buffers.begin() + count},
-                           {pages.table.begin(), pages.table.begin() + count},
-                           pages.first};
-  }
-  copy.trim();
-  if (state_) {
-    copy.state_ = pool_->acquire(layout_->state_bytes);
-    pool_->backend().copy(state_.get(), copy.state_.get(), layout_->state_bytes);
-  }
+PoolBuffer SequenceCache::copy_of(const PoolBuffer& state) const {
+  if (!state) return nullptr;
+  PoolBuffer copy = pool_->acquire(layout_->state_bytes);
+  pool_->backend().copy(state.get(), copy.get(), layout_->state_bytes);
   return copy;
 }
 
-void SequenceCache::list_buffers(std::unordered_map<const std::byte*, size_t>& sizes) const {
-  if (state_) sizes[state_.get()] = layout_->state_bytes;
-  for (size_t group = 0; group < groups_.size(); ++group) {
-    for (const std::byte* page : page_table(group).subspan(groups_[group].first)) {
-      sizes[page] = layout_->groups[group].page_bytes;
+SequenceCache SequenceCache::restored(int length, const std::function<PoolBuffer(int group, int index)>& page,
+                                      const PoolBuffer& state) const {
+  SequenceCache cache(*layout_, *pool_);
+  cache.length_ = cache.state_length_ = length;
+  cache.state_ = copy_of(state);
+  for (int group = 0; group < std::ssize(groups_); ++group) {
+    Pages& pages = cache.groups_[group];
+    pages.first = layout_->groups[group].first_visible_page(length);
+    for (int index = 0; index < length / kPageSlots; ++index) {
+      pages.buffers.push_back(index < pages.first ? nullptr : page(group, index));
+      pages.table.push_back(pages.buffers.back().get());
     }
   }
+  return cache;
 }
 
 }  // namespace stretto

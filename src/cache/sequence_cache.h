@@ -1,21 +1,25 @@
 // What one model remembers of one sequence.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "cache/cache_pool.h"
 
 namespace stretto {
 
-// Layers that see the same keys share pages.
+// Layers that see the same positions share pages.
 struct PageGroup {
   AttentionShape shape;
   int layers = 0;
   size_t page_bytes = 0;
   int window = 0;  // 0 sees everything.
+
+  // The first page that the row after `length` positions can see.
+  int first_visible_page(int length) const { return window == 0 ? 0 : std::max(0, length - window) / kPageSlots; }
 };
 
 struct CacheLayout {
@@ -41,7 +45,7 @@ class SequenceCache {
   int length() const { return length_; }
   void commit(int rows) { length_ += rows; }
 
-  // Before committing a path through a draft tree: brings the keys of scratch slots length + path[i], which ascend, to
+  // Before committing a path through a draft tree: brings the KV of scratch slots length + path[i], which ascend, to
   // slots length + i.
   void gather_path(std::span<const int> path);
 
@@ -58,14 +62,18 @@ class SequenceCache {
   int state_length() const { return state_length_; }
   void set_state_length(int length) { state_length_ = length; }
 
-  // The longest length up to `limit` that `fork` takes: a whole number of pages whose keys and state are still here.
-  int forkable_length(int limit) const;
+  // For the prefix cache, which shares whole pages below `length`. Nobody writes those again.
 
-  // A cache of the first `length` positions. It shares their pages, which nobody writes again, and copies the state.
-  SequenceCache fork(int length) const;
+  const CacheLayout& layout() const { return *layout_; }
+  const PoolBuffer& page(int group, int index) const { return groups_[group].buffers[index]; }  // Null once trimmed.
 
-  // Adds the size of each buffer that it holds, by address, so that shared pages count once.
-  void list_buffers(std::unordered_map<const std::byte*, size_t>& sizes) const;
+  // A recurrent state changes in place, so it is copied. Throws CacheFull.
+  PoolBuffer copy_state() const { return copy_of(state_); }
+
+  // A cache of the same layout that holds `length` positions, a whole number of pages. It asks for the pages that are
+  // still visible from there, and copies `state`. Throws CacheFull.
+  SequenceCache restored(int length, const std::function<PoolBuffer(int group, int index)>& page,
+                         const PoolBuffer& state) const;
 
  private:
   struct Pages {
@@ -73,6 +81,8 @@ class SequenceCache {
     std::vector<std::byte*> table;  // The same addresses; both are null below `first`.
     int first = 0;
   };
+
+  PoolBuffer copy_of(const PoolBuffer& state) const;
 
   const CacheLayout* layout_;
   CachePool* pool_;

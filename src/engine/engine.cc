@@ -54,6 +54,7 @@ std::string to_json(const ModelInfo& info) {
                     {"weight_bytes", info.weight_bytes},
                     {"cache_bytes_per_token", info.cache_bytes_per_token},
                     {"parallel", info.parallel},
+                    {"full_context", info.full_context},
                     {"free_bytes", info.free_bytes},
                     {"fits", info.fits}});
 }

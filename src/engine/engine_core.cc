@@ -1,7 +1,6 @@
 #include "engine/engine_core.h"
 
 #include <algorithm>
-#include <future>
 #include <thread>
 
 #include "base/error.h"
@@ -10,6 +9,7 @@
 #include "engine/preparation_pool.h"
 #include "engine/request/preparation.h"
 #include "engine/request/request_reader.h"
+#include "engine/scheduling/memory_plan.h"
 #include "engine/worker.h"
 
 namespace stretto {
@@ -27,6 +27,13 @@ bool can_be_cut_anywhere(const LoadedModel& model) {
          (!model.drafter || model.drafter->cache_layout().keeps_everything());
 }
 
+ModelInfo describe_running_model(const ModelFiles& files, const LoadedModel& model, const EngineOptions& options) {
+  ModelInfo info = describe_model(files, model);
+  info.parallel = options.parallel > 0 ? options.parallel : default_parallel(model);
+  info.full_context = options.max_context > 0 ? options.max_context : model.target->traits().max_context;
+  return info;
+}
+
 CheckpointDefaults checkpoint_defaults(const ModelFiles& files, const Target& target, const TextFiles& text) {
   return read_checkpoint_defaults(
       target.traits(),
@@ -37,24 +44,19 @@ CheckpointDefaults checkpoint_defaults(const ModelFiles& files, const Target& ta
 }  // namespace
 
 struct EngineCore::Parts {
-  // The tokenizer loads while the weights do.
+  // The tokenizer comes first, so that one that is not supported is refused before any weight is loaded.
   Parts(const ModelFiles& files, const EngineOptions& options)
-      : Parts(files, options, std::async(std::launch::async, load_text_files, std::cref(files), std::cref(options))) {}
-
-  Parts(const ModelFiles& files, const EngineOptions& options, std::future<TextFiles> loading)
-      : model(open_model(files, options)),
-        text(loading.get()),
-        info(describe_model(files, model)),
+      : text(load_text_files(files, options)),
+        model(open_model(files, options)),
+        info(describe_running_model(files, model, options)),
         reader(*model.target, model.drafter.get(), checkpoint_defaults(files, *model.target, text),
                options.request_defaults, options.lenient),
         preparer(text, *model.target, info.max_context, options.prefix_cache && !can_be_cut_anywhere(model)),
         pool(preparation_places(options)),
-        worker(model, {options.parallel, options.prefix_cache}, options.max_queue) {
-    info.parallel = options.parallel;
-  }
+        worker(model, {info.parallel, options.prefix_cache}, options.max_queue) {}
 
-  LoadedModel model;
   TextFiles text;
+  LoadedModel model;
   ModelInfo info;
   RequestReader reader;
   Preparer preparer;

@@ -39,6 +39,9 @@ class Job : public Listener {
       0;  // Jobs of one call share a number, and count as one when slots are shared out. 0 is a call of its own.
   std::atomic<bool> cancelled = false;
 
+  int overtaken = 0;  // How often a later job was admitted while this one waited for memory.
+  int retries = 0;    // How often it started again after it had failed with the device to itself.
+
   Clock::time_point submitted = Clock::now();
   std::optional<Clock::time_point> admitted;
   std::optional<Clock::time_point> prefilled;

@@ -33,7 +33,7 @@ constexpr LoadOption kLoadOptions[] = {
   {"prefix_cache", "--no-prefix-cache", kRunning, &Options::prefix_cache, "Do not reuse the work on earlier prompts"},
   {"chat_template", "--chat-template", kRunning, &Options::chat_template, "A Jinja file to use in place of the checkpoint's template"},
   {"lenient", "--lenient", kRunning, &Options::lenient, "Warn of an option that does not apply to the method, and go on"},
-  {"parallel", "--parallel", kServing, &Options::parallel, "How many requests run at once", 1024},
+  {"parallel", "--parallel", kServing, &Options::parallel, "How many requests run at once (default: by the device, method and memory)", 1024},
   {"max_queue", "", kServing, &Options::max_queue, "How many more may wait; 0 is no limit", 1 << 24},
 };
 // clang-format on

@@ -51,9 +51,6 @@ LoadedModel measure_model(std::unique_ptr<Backend> backend, ModelSource& target,
 // The same from a config alone, with its matrices in this format.
 LoadedModel measure_model(std::unique_ptr<Backend> backend, const Config& config, WeightFormat format);
 
-// Throws unless the limits fit in the `available` bytes that the weights leave free.
-MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits, size_t available);
-
 // "none" is nothing.
 std::optional<WeightFormat> parse_quantization(std::string_view name);
 

@@ -2,15 +2,18 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <list>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
-#include "cache/prefix_cache.h"
 #include "decode/cost_model.h"
+#include "decode/speculative/lookup/reply_store.h"
 #include "engine/job.h"
 #include "engine/loaded_model.h"
+#include "engine/scheduling/prefill_shares.h"
+#include "engine/scheduling/prefix_policy.h"
 #include "runtime/runner.h"
 #include "stretto/engine.h"
 
@@ -21,8 +24,8 @@ struct SchedulerOptions {
   bool prefix_cache = false;
 };
 
-// For one thread. A request that runs out of cache memory evicts the prefix cache, and then preempts the youngest
-// request, which drops its caches and later reads its tokens again. Row invariance makes its result the same.
+// For one thread. A request that runs out of memory evicts the prefix cache, and then preempts the youngest request,
+// which drops its caches and later prefills its tokens again. Row invariance makes its result the same.
 class Scheduler {
  public:
   Scheduler(LoadedModel& model, const SchedulerOptions& options);
@@ -30,7 +33,7 @@ class Scheduler {
   void add(std::shared_ptr<Job> job) { waiting_.push_back(std::move(job)); }
   bool idle() const { return waiting_.empty() && running_.empty(); }
 
-  // A failure ends the jobs that it touches, and is not thrown.
+  // A failure ends the jobs that it is due to, and is not thrown.
   void step();
   void cancel_all();
 
@@ -39,47 +42,57 @@ class Scheduler {
   size_t expected_bytes(const Job& job) const;
 
   EngineLoad load() const;
-  size_t prefix_cache_bytes() const { return prefix_cache_.bytes(); }
+  size_t prefix_cache_bytes() const { return prefixes_.bytes(); }
 
  private:
   struct Running {
     std::shared_ptr<Job> job;
     std::unique_ptr<Decoder> decoder;  // Null once it has ended or been preempted.
     Plan plan;
-    std::vector<int> snapshots;  // Lengths at which its caches are still to be stored, ascending.
+    PrefixPolicy::Snapshots snapshots;
+    int prefill_rows = 0;  // Its share of this step's.
   };
 
   enum class Phase { kDrafter, kTarget };
 
-  void drop_cancelled();
+  // In scheduling/admission.cc.
   void admit();
-  void start(Running& entry);
+  bool waits_for_prefix(const Job& job);
+  bool take_slot_from_larger_call(const Job& job, std::map<uint64_t, int>& slots_by_call);
+  void start(std::shared_ptr<Job> job);
+
+  void drop_cancelled();
+  void share_rows();
   void begin_costing();
-  void run(Phase phase);
-  void plan(Running& entry, Phase phase, int prefill_rows);
-  bool make_room();
+  bool run(Phase phase);
+  void plan(Running& entry, Phase phase);
   void take(Running& entry, std::span<const Score> scores, Phase phase);
   void catch_drafter_up(Running& entry);
-  void store_snapshots(Running& entry);
-  void store(const Running& entry, int limit);
+  void recover(std::span<Running* const> affected, const std::exception_ptr& error);
+  void preempt(Running& entry);
   void end(Running& entry, const std::exception_ptr& error);
+  int alive() const;
+  void remove_stopped();
 
   SchedulerOptions options_;
-  int prefill_rows_;
+  PrefillLimits prefill_limits_;
   CachePool pool_;
   CostModel costs_;
+  ReplyStore replies_;
   DecodeContext context_;
   Runner runner_;
-  PrefixCache prefix_cache_;
-  std::deque<std::shared_ptr<Job>> waiting_;
-  std::list<Running> running_;  // The oldest first.
+  PrefixPolicy prefixes_;
+  std::list<std::shared_ptr<Job>> waiting_;  // Preempted ones first, and then by arrival.
+  std::list<Running> running_;               // The oldest first.
 
-  bool short_of_memory_ = false;  // Nothing is admitted until a request ends.
-  int other_rows_ = 0;            // In the last pass, of requests that do not follow the costs.
+  int slots_;            // How many may run now. Running out of memory lowers it, and each request that ends raises it.
+  int other_rows_ = 0;   // In the last pass, of requests that do not use the cost model.
+  std::string failure_;  // Of the device.
   uint64_t passes_ = 0;
   uint64_t preemptions_ = 0;
   std::vector<Running*> planned_;
   std::vector<const Plan*> plans_;
+  std::vector<PrefillDemand> demands_;
 };
 
 }  // namespace stretto

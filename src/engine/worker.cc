@@ -49,7 +49,6 @@ void Worker::Places::submit(std::vector<std::shared_ptr<Job>> jobs) {
 
 EngineLoad Worker::load() {
   const std::lock_guard lock(mutex_);
-  if (asleep_) load_.cache_bytes_prefix = scheduler_.prefix_cache_bytes();
   return load_;
 }
 
@@ -58,14 +57,10 @@ void Worker::run() {
   while (true) {
     for (std::shared_ptr<Job>& job : inbox_) scheduler_.add(std::move(job));
     inbox_.clear();
-    const uint64_t prefix_bytes = load_.cache_bytes_prefix;
     load_ = scheduler_.load();
-    load_.cache_bytes_prefix = std::min(prefix_bytes, load_.cache_bytes_used);
     if (stopping_) break;
     if (scheduler_.idle()) {
-      asleep_ = true;
       wake_.wait(lock, [this] { return stopping_ || !inbox_.empty(); });
-      asleep_ = false;
     } else {
       lock.unlock();
       scheduler_.step();

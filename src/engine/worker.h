@@ -40,7 +40,7 @@ class Worker {
  private:
   void run();
 
-  Scheduler scheduler_;  // Only the thread's, except while it sleeps.
+  Scheduler scheduler_;  // Only the thread's.
   int capacity_;
 
   std::mutex mutex_;
@@ -49,7 +49,6 @@ class Worker {
   EngineLoad load_;  // As of the last step.
   int preparing_ = 0;
   uint64_t calls_ = 0;
-  bool asleep_ = false;
   bool stopping_ = false;
   std::thread thread_;
 };

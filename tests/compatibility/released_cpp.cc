@@ -49,7 +49,8 @@ void use_structs() {
   expect(option.name == "name" && option.group == "group" && option.fallback == "fallback" && option.range == "range" &&
              option.help == "help",
          "OptionInfo");
-  for (const OptionType other : {OptionType::kInteger, OptionType::kNumber, OptionType::kString, OptionType::kStrings, OptionType::kJson}) {
+  for (const OptionType other :
+       {OptionType::kInteger, OptionType::kNumber, OptionType::kString, OptionType::kStrings, OptionType::kJson}) {
     expect(option.type != other, "OptionType");
   }
   for (const ErrorKind kind : {ErrorKind::kInvalidArgument, ErrorKind::kBusy, ErrorKind::kFailure}) {
@@ -63,11 +64,22 @@ void use_engine(const std::string& model, const std::string& new_folder) {
   using namespace stretto;
   const Progress progress = [](std::string_view, uint64_t, uint64_t) {};
   const EngineOptions by_position{model, "", "", "cpu", 1, "none", 64, 2, 3, 100'000'000, true, progress, "{}"};
-  const EngineOptions by_name{.model = model, .draft_model = "", .revision = "", .device = "cpu", .threads = 1,
-                              .quantize = "int8", .max_context = 0, .parallel = 8, .max_queue = 0, .cache_bytes = 0,
-                              .prefix_cache = false, .on_progress = progress, .request_defaults = "{}"};
+  const EngineOptions by_name{.model = model,
+                              .draft_model = "",
+                              .revision = "",
+                              .device = "cpu",
+                              .threads = 1,
+                              .quantize = "int8",
+                              .max_context = 0,
+                              .parallel = 8,
+                              .max_queue = 0,
+                              .cache_bytes = 0,
+                              .prefix_cache = false,
+                              .on_progress = progress,
+                              .request_defaults = "{}"};
   write_quantized_model(by_name, new_folder);
-  expect(inspect({.model = new_folder}).family == "qwen3" && !version().empty() && !request_options().empty(), "inspect");
+  expect(inspect({.model = new_folder}).family == "qwen3" && !version().empty() && !request_options().empty(),
+         "inspect");
 
   Engine first(by_position);
   Engine engine(std::move(first));

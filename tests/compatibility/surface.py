@@ -95,7 +95,10 @@ def routes(build):
             "/metrics": set(re.findall(r"(?m)^# TYPE (.*)$", call("/metrics"))),
         }
     # The alternatives of a text completion are keyed by their own text.
-    return {name: {path for path in names if "top_logprobs[]." not in path or "chat" in name} for name, names in found.items()}
+    return {
+        name: {path for path in names if "top_logprobs[]." not in path or "chat" in name}
+        for name, names in found.items()
+    }
 
 
 def main():

@@ -48,7 +48,13 @@ def test_the_c_abi(build_dir, models):
     event, text = POINTER(Event)(), b""
     while (status := c.stretto_next(generation, -1, byref(event))) == OK:
         assert len(event.contents.text) == event.contents.text_size
-        assert json.loads(event.contents.json).keys() >= {"text", "reasoning_content", "tool_calls", "token_ids", "frame"}
+        assert json.loads(event.contents.json).keys() >= {
+            "text",
+            "reasoning_content",
+            "tool_calls",
+            "token_ids",
+            "frame",
+        }
         text += event.contents.text
     assert (status, text) == (DONE, b"3, 4, 5.")
     result = c_char_p()

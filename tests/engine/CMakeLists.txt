@@ -1,1 +1,2 @@
-stretto_test(engine SOURCES decode_test.cc scheduler_test.cc LINKS stretto_engine)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+stretto_test(engine SOURCES ${sources} LINKS stretto_engine)

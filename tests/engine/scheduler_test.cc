@@ -1,21 +1,9 @@
 // The scheduler on the small checkpoints, with drafts that are right or wrong on purpose and memory that runs out.
 
-#include "engine/scheduler.h"
-
-#include <gtest/gtest.h>
-
-#include <array>
-#include <bit>
-#include <cstdlib>
-
-#include "backend/devices.h"
-#include "checkpoint/formats/weight_files.h"
-#include "decode/speculative/speculation.h"
+#include "engine/scheduler_fixture.h"
 
 namespace stretto {
 namespace {
-
-using Output = std::vector<std::pair<Token, uint32_t>>;  // With the bits of each log-probability.
 
 // Runs the real drafter, and then replaces its drafts: in round r the first right(r) are the true tokens.
 class ScriptedDrafter final : public Drafter {
@@ -45,89 +33,6 @@ class ScriptedDrafter final : public Drafter {
   std::function<int(int)> right_;
   int round_ = 0;
   std::vector<Token> drafts_;
-};
-
-class TestJob final : public Job {
- public:
-  using Job::Job;
-
-  std::unique_ptr<Decoder> start(const DecodeContext& context) override {
-    return drafter ? std::make_unique<SpeculativeDecoder>(context, sequence, drafter) : Job::start(context);
-  }
-  bool on_token(const Score& score, bool /*shown*/) override {
-    output.emplace_back(score.token, std::bit_cast<uint32_t>(score.logprob));
-    return true;
-  }
-  void on_frame(std::span<const DraftCell> /*cells*/, int /*step*/, int /*total_steps*/) override {}
-  void on_end(const std::exception_ptr& failure) override { error = failure; }
-
-  SpeculativeDecoder::DrafterFactory drafter;
-  Output output;
-  std::exception_ptr error;
-};
-using Jobs = std::vector<std::shared_ptr<TestJob>>;
-
-struct Pair {
-  const char* model;
-  const char* drafter;
-  DraftKind kind;
-  const char* method = "autoregressive";
-};
-
-std::ostream& operator<<(std::ostream& stream, const Pair& pair) { return stream << pair.model << '+' << pair.drafter; }
-
-class SchedulerTest : public testing::TestWithParam<std::tuple<std::string, Pair>> {
- protected:
-  void SetUp() override {
-    std::unique_ptr<Backend> backend;
-    try {
-      backend = open_backend(std::get<0>(GetParam()), {.threads = 1});
-    } catch (const Error& error) {
-      if (std::getenv("STRETTO_REQUIRE_CUDA") != nullptr) throw;
-      GTEST_SKIP() << error.what();
-    }
-    const auto source = [](const std::string& name) {
-      const std::filesystem::path folder = "tests/data/models/" + name;
-      const Config config = Config::load(folder / "config.json");
-      return ModelSource{config, open_weights(folder, config), folder};
-    };
-    ModelSource target = source(pair().model);
-    std::optional<ModelSource> drafter;
-    if (*pair().drafter != 0) drafter = source(pair().drafter);
-    model = load_model(std::move(backend), target, drafter ? &*drafter : nullptr, {.cache_bytes = 64 << 20});
-  }
-
-  static const Pair& pair() { return std::get<1>(GetParam()); }
-
-  // Prompts agree on their first `shared` tokens.
-  static std::shared_ptr<TestJob> job(int seed, int prompt_size, int max_tokens, int shared = 0, bool drafts = true) {
-    Settings settings{.method = &find_method(pair().method),
-                      .max_tokens = max_tokens,
-                      .sampling = {.temperature = 0.8F, .seed = static_cast<uint64_t>(seed)},
-                      .speculation = {drafts ? pair().kind : DraftKind::kNone, DraftPolicy::kFixed, 8},
-                      .masked = {.steps = 3},
-                      .canvas = {.steps = 3},
-                      .turbo = {.compact = true, .repeat_guard = 0}};
-    Prompt prompt;
-    for (int i = 0; i < prompt_size; ++i) prompt.tokens.push_back(300 + (i * i + (i < shared ? 0 : 1 + seed)) % 400);
-    return std::make_shared<TestJob>(settings, prompt);
-  }
-
-  static void run(Scheduler& scheduler, const Jobs& jobs) {
-    for (const auto& added : jobs) scheduler.add(added);
-    while (!scheduler.idle()) scheduler.step();
-    for (const auto& ended : jobs) {
-      if (ended->error) std::rethrow_exception(ended->error);
-    }
-  }
-
-  Output alone(const std::shared_ptr<TestJob>& plain) {
-    Scheduler scheduler(model, {});
-    run(scheduler, {plain});
-    return plain->output;
-  }
-
-  LoadedModel model;
 };
 
 using DraftingTest = SchedulerTest;
@@ -180,24 +85,6 @@ TEST_P(SchedulerTest, ASharedPrefixIsReadOnce) {
     EXPECT_EQ(jobs[index]->output, alone(fresh));
     EXPECT_EQ(jobs[index]->sequence.counters.drafts_accepted, fresh->sequence.counters.drafts_accepted);
   }
-}
-
-// The first six draft.
-constexpr std::array<Pair, 8> kPairs = {{{"nemotron", "", DraftKind::kSelf},
-                                         {"qwen3", "qwen3-dflash", DraftKind::kDflash},
-                                         {"qwen3", "qwen3-eagle3", DraftKind::kEagle3},
-                                         {"gemma4", "gemma4-dflash", DraftKind::kDflash},
-                                         {"gemma4", "gemma4-assistant", DraftKind::kMtp},
-                                         {"qwen3.5", "", DraftKind::kMtp},
-                                         {"nemotron", "", DraftKind::kNone, "masked_diffusion"},
-                                         {"diffusion-gemma", "", DraftKind::kNone, "turbo_diffusion"}}};
-
-auto on_both_devices(size_t pairs) {
-  return testing::Combine(testing::Values("cpu", "cuda"), testing::ValuesIn(kPairs.begin(), kPairs.begin() + pairs));
-}
-
-std::string test_name(const testing::TestParamInfo<SchedulerTest::ParamType>& test) {
-  return std::get<0>(test.param) + "_" + std::to_string(test.index);
 }
 
 INSTANTIATE_TEST_SUITE_P(, SchedulerTest, on_both_devices(kPairs.size()), test_name);
