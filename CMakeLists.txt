@@ -2,9 +2,11 @@ cmake_minimum_required(VERSION 3.25)
 project(stretto VERSION 0.1.0 LANGUAGES CXX)
 
 option(STRETTO_TESTS "Build the tests" ON)
+option(STRETTO_NATIVE "Compile only for the GPU and the processor of this machine" OFF)
 option(STRETTO_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)
+include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 

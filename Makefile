@@ -1,6 +1,6 @@
 # make                builds build/stretto, with CUDA if nvcc is found
 # make library        also builds libstretto, which `cmake --install` needs
-# make run            builds, fetches a small chat model and answers a prompt
+# make run            builds for this machine, fetches a small chat model and answers a prompt
 # make test           builds and runs the tests
 # make sanitize       fuzzes the parsers briefly under ASan and UBSan, which needs Clang
 # make lint           checks format, style, types and the layers' order
@@ -43,7 +43,9 @@ stretto: configure
 library: stretto
 	@cmake --build $(BUILD) --parallel $(JOBS) --target stretto_library
 
-run: stretto
+# A new build folder is set up for this machine alone, which compiles in less time.
+run:
+	@$(MAKE) stretto CMAKE_FLAGS='$(if $(wildcard $(BUILD)/CMakeCache.txt),,-DSTRETTO_NATIVE=ON) $(CMAKE_FLAGS)'
 	@scripts/demo.sh $(BUILD)/stretto
 
 test: everything

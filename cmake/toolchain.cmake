@@ -1,4 +1,4 @@
-# Compiler settings, and CUDA where nvcc is found.
+# Compiler settings.
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -23,23 +23,9 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch
   add_link_options(LINKER:--allow-shlib-undefined)
 endif()
 
-find_program(STRETTO_NVCC nvcc PATHS /usr/local/cuda/bin)
-if(STRETTO_NVCC)
-  option(STRETTO_CUDA "Build the CUDA back end" ON)
-else()
-  option(STRETTO_CUDA "Build the CUDA back end" OFF)
-endif()
-if(STRETTO_CUDA)
-  if(NOT CMAKE_CUDA_COMPILER)
-    set(CMAKE_CUDA_COMPILER ${STRETTO_NVCC})
+if(STRETTO_NATIVE AND EXISTS /proc/cpuinfo)
+  file(STRINGS /proc/cpuinfo avx2 REGEX "^flags.* avx2 " LIMIT_COUNT 1)
+  if(avx2)
+    set(STRETTO_CPU_TARGETS two CACHE STRING "")
   endif()
-  if(NOT CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "GPU generations to compile for")
-  endif()
-  enable_language(CUDA)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-    message(FATAL_ERROR "CUDA ${CMAKE_CUDA_COMPILER_VERSION} is too old: install 12 or later, or set -DSTRETTO_CUDA=OFF")
-  endif()
-  # CMake 3.25 ignores CMAKE_CUDA_STANDARD 20.
-  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
 endif()

@@ -116,12 +116,12 @@ bool switched_on(const char* variable, std::string_view value) {
 
 }  // namespace
 
-bool cuda_available() {
+std::optional<std::string> why_cuda_is_unusable() {
   try {
     cuda::find_device(false);
-    return true;
-  } catch (const Error&) {
-    return false;
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
   }
 }
 
