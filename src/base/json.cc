@@ -82,12 +82,31 @@ class Builder final : public nlohmann::json_sax<Json> {
   std::vector<Container> open_;
 };
 
+// Clients that cut text by UTF-16 units send half an emoji, such as "\ud83d". Each such escape becomes U+FFFD.
+std::string without_lone_surrogates(std::string_view text) {
+  const auto is_half = [&](size_t at, std::string_view third_digits) {
+    return at + 6 <= text.size() && (text.substr(at, 3) == "\\ud" || text.substr(at, 3) == "\\uD") &&
+           third_digits.find(text[at + 3]) != std::string_view::npos &&
+           text.substr(at + 4, 2).find_first_not_of("0123456789abcdefABCDEF") == std::string_view::npos;
+  };
+  std::string mended(text);
+  for (size_t at = text.find('\\'); at != std::string_view::npos; at = text.find('\\', at + 2)) {
+    if (is_half(at, "89abAB") && is_half(at + 6, "cdefCDEF")) {
+      at += 6;
+    } else if (is_half(at, "89abcdefABCDEF")) {
+      mended.replace(at + 2, 4, "fffd");
+    }
+  }
+  return mended;
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view what, ErrorKind kind) {
   Builder builder;
-  if (!Json::sax_parse(text, &builder)) throw_error(kind, strformat("{} is not valid JSON: {}", what, builder.problem));
-  return std::move(builder.root);
+  if (Json::sax_parse(text, &builder)) return std::move(builder.root);
+  if (const std::string mended = without_lone_surrogates(text); mended != text) return parse_json(mended, what, kind);
+  throw_error(kind, strformat("{} is not valid JSON: {}", what, builder.problem));
 }
 
 std::string dump_json(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
