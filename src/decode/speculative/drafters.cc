@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "decode/diffusion/canvas_drafter.h"
 #include "decode/speculative/drafter.h"
 
 namespace stretto {
@@ -15,10 +16,15 @@ std::unique_ptr<Drafter> make_mtp_drafter(const DrafterContext& context) {
   return shares_kv ? make_shared_kv_drafter(context) : make_chain_drafter(context);
 }
 
+// Nemotron drafts by filling masks, and DiffusionGemma by denoising a canvas.
+std::unique_ptr<Drafter> make_own_drafter(const DrafterContext& context) {
+  return context.shared.target.traits().canvas_length > 0 ? make_canvas_drafter(context) : make_self_drafter(context);
+}
+
 constexpr DrafterKind kKinds[] = {
     {DraftKind::kNone, "none", make_no_drafter},
     {DraftKind::kNgram, "ngram", make_lookup_drafter},
-    {DraftKind::kSelf, "self", make_self_drafter},
+    {DraftKind::kSelf, "self", make_own_drafter},
     {DraftKind::kModel, "model", make_plain_drafter, true, plain_drafter_bytes},
     {DraftKind::kDflash, "dflash", make_block_drafter, true, feature_drafter_bytes},
     {DraftKind::kDflash2, "dflash2", make_block_drafter, true, feature_drafter_bytes},

@@ -14,8 +14,10 @@ namespace {
 using enum OptionType;
 using Value = const OptionValue&;
 
-constexpr OptionScope kSelfDraft{"Nemotron's linear_speculative mode",
-                                 [](const Request& r) { return r.settings.speculation.kind == DraftKind::kSelf; }};
+constexpr OptionScope kSelfDraft{"Nemotron's linear_speculative mode", [](const Request& r) {
+                                   return r.settings.speculation.kind == DraftKind::kSelf &&
+                                          r.model->target.traits().mask_token != kNoToken;
+                                 }};
 
 bool is_recurrent(const Request& r) { return r.model->target.cache_layout().state_bytes > 0; }
 
@@ -81,7 +83,7 @@ void resolve_drafter(Request& r) {
   constexpr std::string_view kField = "draft_kind";
   if (!is(r, kAutoregressive)) {
     if (r.draft.kind.value_or(DraftKind::kNone) == DraftKind::kNone) return;
-    reject_field(kField, "draft_kind does not apply to diffusion, which verifies no drafts");
+    reject_field(kField, "draft_kind needs generation_mode ar, since diffusion verifies no drafts");
   }
   const DraftKind kind = r.settings.speculation.kind = r.draft.kind.value_or(default_kind(r));
   const DraftModel* loaded = r.model->draft_model;
@@ -90,7 +92,7 @@ void resolve_drafter(Request& r) {
                  "draft_kind must be self in the linear_speculative mode; use generation_mode ar with other kinds");
   }
   if (kind == DraftKind::kSelf && !r.model->target.traits().family.drafts_itself) {
-    reject_field(kField, "draft_kind self needs a Nemotron diffusion model");
+    reject_field(kField, "draft_kind self needs Nemotron or DiffusionGemma");
   }
   if (find_kind(kind).needs_model && (loaded == nullptr || kind != loaded->traits().kind)) {
     reject_field(kField, "draft_kind {} needs a draft model of that kind, and none is loaded", kind_name(kind));
