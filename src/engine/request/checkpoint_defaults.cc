@@ -116,34 +116,28 @@ std::vector<Token> read_suppressed(const Config& generation, std::string_view ke
 
 }  // namespace
 
-CheckpointDefaults read_checkpoint_defaults(const Family& family, const CheckpointConfigs& configs) {
-  Json options = Json::object();
-  CheckpointOptions checkpoint{configs.model, configs.generation, options};
-  const std::optional<bool> samples = configs.generation.find<bool>("do_sample");
-  if (samples == true) options["temperature"] = 1;
-  for (const char* key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
-    checkpoint.copy(configs.generation, key, key);
-  }
-  if (samples == false) options["temperature"] = 0;
-  if (family.read_options != nullptr) family.read_options(checkpoint);
-  std::vector<Token> stop_tokens = configs.generation.get(
-      "eos_token_id",
-      configs.model.get("eos_token_id", configs.model.child("text_config").get("eos_token_id", family.stop_tokens)));
-  add_once(stop_tokens, configs.tokenizer_eos);
-  return {.options = std::move(options),
-          .stop_tokens = std::move(stop_tokens),
-          .max_tokens = checkpoint.max_tokens,
-          .max_image_cells = configs.processor.child("image_processor").size("max_soft_tokens", 0)};
-}
-
 CheckpointDefaults read_checkpoint_defaults(const TargetTraits& traits, const CheckpointConfigs& configs,
                                             const TextFiles& text) {
-  CheckpointDefaults defaults = read_checkpoint_defaults(traits.family, configs);
-  defaults.stop_tokens = read_stop_tokens(traits.family, configs, text);
-  read_stop_strings(configs.generation, text.tokenizer, defaults);
-  defaults.suppressed = read_suppressed(configs.generation, "suppress_tokens", traits.vocab_size);
-  defaults.suppressed_first = read_suppressed(configs.generation, "begin_suppress_tokens", traits.vocab_size);
-  warn_of_ignored_keys(configs.generation, /*reads_max_new_tokens=*/defaults.max_tokens > 0);
+  const Config& generation = configs.generation;
+  Json options = Json::object();
+  CheckpointOptions checkpoint{configs.model, generation, options};
+  const std::optional<bool> samples = generation.find<bool>("do_sample");
+  if (samples == true) options["temperature"] = 1;
+  for (const char* key : {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}) {
+    checkpoint.copy(generation, key, key);
+  }
+  if (samples == false) options["temperature"] = 0;
+  if (traits.family.read_options != nullptr) traits.family.read_options(checkpoint);
+  warn_of_ignored_keys(generation, /*reads_max_new_tokens=*/checkpoint.max_tokens > 0);
+
+  CheckpointDefaults defaults{
+      .options = std::move(options),
+      .stop_tokens = read_stop_tokens(traits.family, configs, text),
+      .suppressed = read_suppressed(generation, "suppress_tokens", traits.vocab_size),
+      .suppressed_first = read_suppressed(generation, "begin_suppress_tokens", traits.vocab_size),
+      .max_tokens = checkpoint.max_tokens,
+      .max_image_cells = configs.processor.child("image_processor").size("max_soft_tokens", 0)};
+  read_stop_strings(generation, text.tokenizer, defaults);
   return defaults;
 }
 

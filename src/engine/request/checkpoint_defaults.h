@@ -25,12 +25,10 @@ struct CheckpointConfigs {
   Config model;
   Config generation;  // Empty if the checkpoint lacks the file, as is the processor's.
   Config processor;
-  Token tokenizer_eos = kNoToken;
 };
 
 // Warns of the keys of the generation config that would change the text in transformers, and have no effect here.
 CheckpointDefaults read_checkpoint_defaults(const TargetTraits& traits, const CheckpointConfigs& configs,
                                             const TextFiles& text);
-CheckpointDefaults read_checkpoint_defaults(const Family& family, const CheckpointConfigs& configs);
 
 }  // namespace stretto
