@@ -26,7 +26,7 @@ PromptImages::~PromptImages() = default;
 
 size_t PromptImages::next_index(int position) const {
   const std::span<const ImageKey> images = sequence_.key().images;
-  return std::ranges::lower_bound(images, position, {}, &ImageKey::begin) - images.begin() + encoded_.size();
+  return std::ranges::upper_bound(images, position, {}, &ImageKey::end) - images.begin() + encoded_.size();
 }
 
 int PromptImages::encode(int position, int rows) {
@@ -54,7 +54,7 @@ int PromptImages::chunk_end(int position, int end) const {
   const std::span<const ImageKey> images = sequence_.key().images;
   if (const size_t index = next_index(position); index < images.size()) end = std::min(end, images[index].begin);
   for (const Encoded& image : encoded_) {
-    if (image.key.begin < end && end < image.key.end) end = image.key.end;
+    if (target_.vision()->traits().bidirectional && image.key.begin < end && end < image.key.end) end = image.key.end;
   }
   return end;
 }
@@ -63,7 +63,8 @@ void PromptImages::attach(std::span<Row> rows) const {
   const int begin = rows.front().position;
   for (const auto& [image, cells] : encoded_) {
     if (image.begin > rows.back().position) break;
-    for (Row& row : rows.subspan(image.begin - begin, image.end - image.begin)) {
+    const int first = std::max(image.begin, begin);
+    for (Row& row : rows.subspan(first - begin, std::min(image.end, rows.back().position + 1) - first)) {
       row.input = cells.row(row.position - image.begin);
       if (!target_.vision()->traits().bidirectional) continue;
       row.block_begin = image.begin;

@@ -27,7 +27,7 @@ class PromptImages {
   bool mid_image() const { return current_ != nullptr; }
 
   // Where a chunk from `position` that would end at `end` must end: before an image that is not encoded yet, and not
-  // inside one that is.
+  // inside one whose cells see each other.
   int chunk_end(int position, int end) const;
 
   // Makes the cells of the images among these rows their inputs.
@@ -46,7 +46,7 @@ class PromptImages {
   };
   struct InProgress;
 
-  size_t next_index(int position) const;  // Of the first image from `position` on that is not encoded.
+  size_t next_index(int position) const;  // Of the first image that ends after `position` and is not encoded.
 
   const Target& target_;
   CachePool& pool_;

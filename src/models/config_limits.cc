@@ -32,10 +32,17 @@ constexpr Limit kSizeLimits[] = {
     {"patch_size", 64},
     {"pooling_kernel_size", 8},
     {"position_embedding_size", 1 << 17},
+    {"depth", 512},
+    {"num_heads", 1024},
+    {"spatial_merge_size", 8},
+    {"temporal_patch_size", 4},
+    {"num_position_embeddings", 1 << 17},
+    {"mm_embed_dim", 1 << 15},
+    {"mm_posemb_size", 1 << 17},
 };
 constexpr double kLargestSoftCap = 1e6;
 
-void check_own_kv(const Config& config) {
+void check_own_keys(const Config& config) {
   for (const auto& [key, largest] : kSizeLimits) {
     if (const int size = config.get<int>(key, 0); size > largest) {
       fail("{}: {} is {}, but at most {} is supported", config.name(), key, size, largest);
@@ -52,9 +59,9 @@ void check_own_kv(const Config& config) {
 }  // namespace
 
 void check_limits(const Config& config) {
-  check_own_kv(config);
+  check_own_keys(config);
   for (const char* nested : {"text_config", "vision_config", "transformer_layer_config", "dflash_config"}) {
-    check_own_kv(config.child(nested));
+    check_own_keys(config.child(nested));
   }
 }
 

@@ -1,10 +1,13 @@
 #include "models/families/qwen3_5.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 #include <variant>
 
 #include "base/error.h"
 #include "models/layers/llama_layer.h"
+#include "models/layers/qwen_vision.h"
 
 namespace stretto {
 namespace {
@@ -17,6 +20,16 @@ LlamaConfig read_config(const Config& text, bool converted) {
       text, {.shape = {.head_size = 256},
              .default_rotary_share = 0.25,
              .attention = {.qk_norm = true, .norm_offset = converted ? 0.0F : 1.0F, .output_gate = true}});
+}
+
+AttentionKind multimodal_attention(Loader& loader, const Config& text, const LlamaConfig& config) {
+  const Config parameters = rope_parameters(text);
+  const int head_size = config.shape.head_size;
+  RopeSettings rope = read_rope(text, parameters, head_size, config.default_theta, config.default_rotary_share);
+  rope.sections = parameters.get<std::vector<int>>("mrope_section", {11, 11, 10});
+  if (rope.sections.size() != 3) fail("{}: mrope_section must have three entries", parameters.name());
+  return {
+      config.shape, {}, Rope(loader, std::move(rope)), 1 / std::sqrt(static_cast<float>(head_size)), config.epsilon};
 }
 
 DeltaNetShape read_delta_net_shape(const Config& text) {
@@ -100,8 +113,8 @@ class DeltaNetLayer {
 
 class Qwen35 final : public Target {
  public:
-  Qwen35(Loader& loader, const Config& config, const Config& text, bool converted)
-      : config_(read_config(text, converted)), kind_(config_.attention_kind(loader, text)) {
+  Qwen35(Loader& loader, const Config& config, const Config& text, const std::filesystem::path& folder, bool converted)
+      : config_(read_config(text, converted)), kind_(multimodal_attention(loader, text, config_)) {
     const std::string prefix =
         find_prefix(loader.weights, {"language_model.model.", "model.language_model.", "model."});
     traits_.layers = config_.layers;
@@ -125,10 +138,8 @@ class Qwen35 final : public Target {
     }
     if (cache_layout_.groups.empty()) fail("{}: a model with no full_attention layer is not supported", text.name());
     norm_ = loader.norm(prefix + "norm", config_.hidden_size, config_.attention.norm_offset);
-    loader.weights.skip([&](std::string_view tensor) {
-      return tensor.starts_with("model.visual.") || tensor.starts_with(prefix + "visual.") ||
-             tensor.starts_with("vision_tower.") || tensor.starts_with("language_model.mtp.");
-    });
+    vision_ = load_qwen_vision(loader, config, folder, traits_);
+    loader.weights.skip([](std::string_view tensor) { return tensor.starts_with("language_model.mtp."); });
   }
 
   void forward(Pass& pass) override {
@@ -136,6 +147,9 @@ class Qwen35 final : public Target {
     const auto states = pass.advance_recurrent_states();
     const auto features = pass.outputs(&Row::features);
     const Rows x = embed(pass, pass.all(), *embedding_);
+    if (std::ranges::any_of(pass.rows(), [](const Row& row) { return row.input != nullptr; })) {
+      pass.backend.gather(pass.inputs(pass.all()), x);  // Image cells.
+    }
     write_features(pass, features, 0, x);
     for (int i = 0; i < config_.layers; ++i) {
       if (const auto* layer = std::get_if<LlamaLayer>(&layers_[i])) {
@@ -148,11 +162,14 @@ class Qwen35 final : public Target {
     finish_pass(pass, x, norm_, config_.epsilon, {.head = &head()});
   }
 
+  const VisionTower* vision() const override { return vision_.get(); }
+
  private:
   LlamaConfig config_;
   AttentionKind kind_;
   std::vector<std::variant<LlamaLayer, DeltaNetLayer>> layers_;
   DeviceFloats norm_;
+  std::unique_ptr<VisionTower> vision_;
 };
 
 // A step takes a token and a hidden state, the target's or the previous step's, and gives the next of both.
@@ -201,8 +218,8 @@ class MtpHead final : public DraftModel {
 
 }  // namespace
 
-std::unique_ptr<Target> load_qwen3_5(Loader& loader, const Config& config) {
-  return std::make_unique<Qwen35>(loader, config, text_config(config), is_converted(loader.weights));
+std::unique_ptr<Target> load_qwen3_5(Loader& loader, const Config& config, const std::filesystem::path& folder) {
+  return std::make_unique<Qwen35>(loader, config, text_config(config), folder, is_converted(loader.weights));
 }
 
 std::unique_ptr<DraftModel> load_qwen3_5_mtp(Loader& loader, const Config& config, const Target& target) {

@@ -1,4 +1,4 @@
-// The vision towers of Gemma 4 and DiffusionGemma.
+// The vision towers of Gemma 4 and DiffusionGemma, and what the unified Gemma 4 has in place of one.
 #pragma once
 
 #include <memory>

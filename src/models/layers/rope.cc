@@ -1,6 +1,7 @@
 #include "models/layers/rope.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -12,6 +13,7 @@ namespace stretto {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr int kAxes = 3;  // Of a multimodal position: time, row and column.
 
 double positive(const Config& config, std::string_view key, double fallback) {
   const double value = config.get<double>(key, fallback);
@@ -59,6 +61,33 @@ double scale_yarn(const Config& parameters, int original_length, double factor, 
   const auto gain = [factor](double scale) { return factor > 1 ? 1 + 0.1 * scale * std::log(factor) : 1; };
   return parameters.get<double>("attention_factor", gain(parameters.get<double>("mscale", 1)) /
                                                         gain(parameters.get<double>("mscale_all_dim", 0)));
+}
+
+// GGUF files give Llama 3's scaling as a divisor for each frequency.
+void divide_by_listed_factors(const Config& parameters, std::vector<double>& frequencies) {
+  if (!parameters.has("frequency_factors")) return;
+  const Json& factors = parameters.json().at("frequency_factors");
+  const auto is_positive = [](const Json& factor) { return factor.is_number() && factor > 0; };
+  if (!factors.is_array() || factors.size() != frequencies.size() || !std::ranges::all_of(factors, is_positive)) {
+    fail("{}: frequency_factors must be {} positive numbers", parameters.name(), frequencies.size());
+  }
+  for (size_t j = 0; j < frequencies.size(); ++j) frequencies[j] /= factors[j].get<double>();
+}
+
+// A token of text is at the same position on all axes. An image's cells share one time and count rows and columns from
+// there, and the text after it goes on from the largest of those, so an image uses up only its longer side.
+std::array<int, kAxes> multimodal_position(std::span<const ImageGrid> images, int position) {
+  int saved = 0;
+  for (const ImageGrid& image : images) {
+    if (position < image.begin) break;
+    if (const int cell = position - image.begin; position < image.end) {
+      const int start = image.begin - saved;
+      return {start, start + cell / image.columns, start + cell % image.columns};
+    }
+    const int cells = image.end - image.begin;
+    saved += cells - std::max(image.columns, cells / image.columns);
+  }
+  return {position - saved, position - saved, position - saved};
 }
 
 std::string rope_type(const Config& parameters) {
@@ -118,6 +147,7 @@ RopeSettings read_rope(const Config& config, const Config& parameters, int head_
     fail("{}: RoPE type '{}' is not supported; expected default, linear, llama3, yarn or proportional", config.name(),
          printable(type));
   }
+  divide_by_listed_factors(parameters, frequencies);
   rope.frequencies.assign(frequencies.begin(), frequencies.end());
   rope.query_scale_beta = parameters.get<double>("llama_4_scaling_beta", 0);
   rope.query_scale_period = parameters.get<int>("original_max_position_embeddings", 0);
@@ -129,9 +159,52 @@ RopeSettings read_rope(const Config& config, const Config& parameters, int head_
 }
 
 Rope::Rope(Loader& loader, RopeSettings settings)
-    : settings_(std::move(settings)), frequencies_(loader.floats(settings_.frequencies)) {}
+    : settings_(std::move(settings)), frequencies_(loader.floats(settings_.frequencies)) {
+  if (settings_.sections.empty()) return;
+  const int pairs = static_cast<int>(settings_.frequencies.size());
+  std::vector<float> masks(size_t{kAxes} * 2 * pairs);
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int axis = pair / kAxes < settings_.sections[pair % kAxes] ? pair % kAxes : 0;
+    masks[2 * (axis * pairs + pair)] = masks[2 * (axis * pairs + pair) + 1] = 1;
+  }
+  axis_masks_ = loader.floats(masks, kAxes);
+}
+
+// Selecting by masks of 0 and 1 is exact, so a text row has the same angles whether or not its pass holds an image.
+Rows Rope::multimodal_angles(Pass& pass, RowRange range) const {
+  std::array<std::vector<int32_t>, kAxes> positions;
+  for (const Segment& segment : pass.segments()) {
+    if (segment.first_row < range.first || segment.first_row >= range.first + range.count) continue;
+    for (const Row& row : pass.rows().subspan(segment.first_row, segment.rows)) {
+      const std::array<int, kAxes> position = multimodal_position(segment.images, row.position);
+      for (int axis = 0; axis < kAxes; ++axis) positions[axis].push_back(position[axis]);
+    }
+  }
+  const auto turn = [&](int axis, const Rows& out) {
+    pass.backend.rotary_angles(pass.backend.upload_input<int32_t>(positions[axis]), frequencies_, settings_.magnitude,
+                               out);
+  };
+  const Rows angles = pass.scratch.f32(range.count, axis_masks_.rows.width);
+  if (positions[0] == positions[1] && positions[0] == positions[2]) {
+    turn(0, angles);
+    return angles;
+  }
+  const Scratch::Scope scope(pass.scratch);
+  const Rows other = pass.scratch.f32(angles.count, angles.width);
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const Rows& part = axis == 0 ? angles : other;
+    turn(axis, part);
+    pass.backend.gate({.x = part, .gate = axis_masks_.rows.slice(axis, 1).repeated(part.count), .out = part});
+    if (axis > 0) pass.backend.combine({.a = angles, .b = other, .out = angles});
+  }
+  return angles;
+}
 
 Rotation Rope::rotation(Pass& pass, RowRange range) const {
+  const auto has_images = [](const Segment& segment) { return !segment.images.empty(); };
+  if (axis_masks_.rows && std::ranges::any_of(pass.segments(), has_images)) {
+    return {multimodal_angles(pass, range), settings_.span};
+  }
   const Rows angles = pass.scratch.f32(range.count, 2 * frequencies_.rows.width);
   const auto positions = pass.upload_each<int32_t>(range, [](const Row& row) { return row.position; });
   pass.backend.rotary_angles(positions, frequencies_, settings_.magnitude, angles);

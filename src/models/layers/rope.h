@@ -17,6 +17,9 @@ struct RopeSettings {
   // Llama 4's query scale, 1 + beta * ln(1 + floor(position / period)), where both are set.
   float query_scale_beta = 0;
   int query_scale_period = 0;
+
+  // For Qwen's multimodal RoPE: how many pairs turn by time, by row and by column. They take turns, in that order.
+  std::vector<int> sections;
 };
 
 // `rope_parameters`, or the older `rope_scaling`; empty for neither.
@@ -39,8 +42,11 @@ class Rope {
   DeviceSpan<const float> query_scales(Pass& pass, RowRange range) const;  // Empty if all are 1.
 
  private:
+  Rows multimodal_angles(Pass& pass, RowRange range) const;
+
   RopeSettings settings_;
   DeviceFloats frequencies_;
+  DeviceFloats axis_masks_;  // [3, 2 * pairs]: 1 for the (cos, sin) of the pairs that turn by each axis, else 0.
 };
 
 }  // namespace stretto

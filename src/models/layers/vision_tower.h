@@ -1,9 +1,9 @@
-// Gemma's vision tower: from an image to the embeddings that stand for it in a prompt. It runs outside the pass.
+// From an image to the embeddings that stand for it in a prompt. A tower runs outside the language model's passes.
 #pragma once
 
+#include <cstddef>
 #include <functional>
-#include <memory>
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "image/image.h"
@@ -25,11 +25,11 @@ struct VisionTraits {
   std::function<ImageSize(ImageSize original, int budget)> fit;
 };
 
+// A tower embeds an image's patches, runs layers in which every patch sees every other, and merges each cell's patches
+// into one row of the language model's width.
 class VisionTower {
  public:
-  // `config` is the whole checkpoint's.
-  VisionTower(Loader& loader, const std::string& prefix, const Config& config, const TargetTraits& text);
-  ~VisionTower();
+  virtual ~VisionTower() = default;
 
   const VisionTraits& traits() const { return traits_; }
 
@@ -42,12 +42,12 @@ class VisionTower {
     // About how many rows of the language model's prefill cost as much as one layer of the tower.
     int rows_per_layer() const;
 
-    // Runs up to this many more layers, and returns how many ran.
+    // Runs up to this many more layers, and returns how many ran. A tower without layers counts as one.
     int run(int layers);
-    bool done() const { return next_layer_ == tower_.layer_count(); }
+    bool done() const { return done_; }
 
    private:
-    void project_cells();
+    void run_layers(int count);
 
     const VisionTower& tower_;
     const Image& image_;
@@ -57,27 +57,34 @@ class VisionTower {
     Rotation rotation_;
     std::vector<std::byte*> pages_;
     int next_layer_ = 0;
+    bool done_ = false;
   };
 
- private:
-  class Layer;
+ protected:
+  struct Dimensions {
+    int patch_pixels = 0;
+    int per_side = 0;  // Patches along the side of a cell.
+    int width = 0;
+    int layers = 0;
+    AttentionShape attention;
+  };
 
-  int layer_count() const;
-  Rows embed_patches(Pass& pass, const Image& image, Rotation& rotation) const;
+  VisionTower(const Dimensions& dimensions, const TargetTraits& text);
 
+  // Returns [patches, width] in the order of Patches, and sets the rotation of their queries and keys.
+  virtual Rows embed_patches(Pass& pass, const Image& image, Rotation& rotation) const = 0;
+
+  // `shared` has its plan and rotation set.
+  virtual void run_layer(Pass& pass, int index, Attention shared, const Rows& x) const = 0;
+
+  // Returns F32 [cells, the language model's width], and may overwrite `x`.
+  virtual Rows merge_patches(Pass& pass, const Rows& x, int cells) const = 0;
+
+  Dimensions dimensions_;
   VisionTraits traits_;
-  int patch_pixels_;
-  int pool_;              // Patches along the side of a cell.
+
+ private:
   double text_row_cost_;  // Layers times width squared, of the language model.
-  float epsilon_;
-  AttentionShape shape_;
-  std::unique_ptr<Matrix> patch_projection_;
-  std::unique_ptr<Matrix> positions_;  // The columns' table, then the rows'.
-  DeviceFloats frequencies_;
-  std::vector<Layer> layers_;
-  DeviceFloats std_bias_;  // Optional, with `std_scale_`.
-  DeviceFloats std_scale_;
-  std::unique_ptr<Matrix> projection_;
 };
 
 }  // namespace stretto
