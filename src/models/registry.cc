@@ -9,9 +9,11 @@
 #include "models/config_limits.h"
 #include "models/drafters/registry.h"
 #include "models/families/gemma.h"
+#include "models/families/llada2.h"
 #include "models/families/llama.h"
 #include "models/families/nemotron.h"
 #include "models/families/qwen3_5.h"
+#include "models/families/sdar.h"
 
 namespace stretto {
 namespace {
@@ -31,6 +33,7 @@ constexpr ModelType kModelTypes[] = {
     {"diffusion_gemma", from_weights<load_diffusion_gemma>},
     {"gemma4", from_weights<load_gemma4>},
     {"gemma4_text", from_weights<load_gemma4>},
+    {"llada2_moe", from_weights<load_llada2>},
     {"gemma4_unified", from_weights<load_gemma4>},
     {"gemma4_unified_text", from_weights<load_gemma4>},
     {"llama", from_weights<load_llama>},
@@ -46,6 +49,8 @@ constexpr ModelType kModelTypes[] = {
     {"qwen3_5_moe_text", load_qwen3_5},
     {"qwen3_5_text", load_qwen3_5},
     {"qwen3_moe", from_weights<load_qwen3>},
+    {"sdar", load_sdar},
+    {"sdar_moe", load_sdar},
     {"smollm3", from_weights<load_smollm3>},
 };
 
