@@ -123,6 +123,7 @@ class Gemma final : public Target {
       // Self-conditioning takes its soft embeddings from the head.
       if (head_) fail("{}: an lm_head that differs from the embedding is not supported", config.name());
       traits_.family = {.methods = {"canvas_diffusion", "turbo_diffusion", "autoregressive"},
+                        .drafts_itself = true,
                         .read_options = read_denoiser_options};
       traits_.canvas_length = config.size("canvas_length", 256);
       self_conditioning_.emplace(loader, layout.text + "self_conditioning.", config_);
