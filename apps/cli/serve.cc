@@ -1,11 +1,23 @@
 #include <cstdlib>
+#include <functional>
+#include <utility>
 
 #include "base/error.h"
 #include "cli/interrupt.h"
 #include "cli/request.h"
 #include "cli/status_line.h"
+#include "engine/engine_core.h"
 
 namespace stretto::cli {
+namespace {
+
+EngineCore load_core(EngineOptions options) {
+  StatusLine status;
+  options.on_progress = std::bind_front(&StatusLine::show_file, &status);
+  return EngineCore(options);
+}
+
+}  // namespace
 
 int run(const ServeCommand& command) {
   server::ServerOptions options = command.server;
@@ -14,13 +26,12 @@ int run(const ServeCommand& command) {
     options.access.api_key = key;
   }
   EngineOptions engine_options = with_defaults(command.engine, command.request);
-  options.defaults = engine_options.request_defaults;
   engine_options.max_queue = options.max_queue;
 
   server::Server server(std::move(options));
-  Engine engine = load_engine(std::move(engine_options));
+  EngineCore engine = load_core(std::move(engine_options));
   const InterruptScope interruptible;
-  server.run(engine, interrupted,
+  server.run(engine, interruption_descriptor(),
              [](std::string_view line) { Output::messages().write_text(strformat("{}\n", line)); });
   dismiss_interruption();
   return kExitSuccess;

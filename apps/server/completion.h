@@ -1,62 +1,65 @@
-// One call to /v1/chat/completions or /v1/completions, from its submission to its last byte.
+// The driver of every protocol: it takes one call from its submission to its last byte.
 #pragma once
 
-#include <chrono>
+#include <atomic>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "server/metrics.h"
-#include "server/openai/reply_format.h"
+#include "server/wire/wire_format.h"
 
 namespace stretto::server {
 
-// Destroying it cancels the choices that still run.
+// What nginx logs for a client that has left.
+inline constexpr int kClientClosedRequest = 499;
+
+[[noreturn]] void throw_client_left();
+
+// Its thread sleeps until the engine has news or the client leaves. Destroying it cancels the choices that still run.
 class Completion {
  public:
-  // Submits every choice, or throws.
-  Completion(Engine& engine, Metrics& metrics, const Call& call, std::string model_name,
-             std::function<bool()> client_left);
+  // Submits every choice, or throws. The preparation stops once `abandoned` says yes.
+  Completion(EngineCore& engine, Metrics& metrics, Call call, Client client, std::function<bool()> abandoned);
   Completion(const Completion&) = delete;
   Completion& operator=(const Completion&) = delete;
   ~Completion();
 
-  // Waits for the end. Throws HttpError if the client leaves first.
+  // These two throw what a choice failed with, or an HttpError if the client leaves first.
   Json whole();
-
-  // Sends server-sent events until the end, or until the client leaves.
   void stream(const Send& send);
 
- private:
-  using Clock = std::chrono::steady_clock;
+  // Ends a stream with an error.
+  void send_failure(const HttpError& error, const Send& send);
 
-  struct Choice {
-    Generation generation;
-    ChoiceFormat format;
-    int64_t tokens = 0;
-    const Result* result = nullptr;  // Once it has ended.
+  // Counts and timings for the log, without any text.
+  std::string summary() const;
+
+ private:
+  // Shared with the scheduler's thread, which may go on calling for a moment after the completion is gone.
+  struct News {
+    Signal signal;
+    std::atomic<bool> wants_events = true;  // Otherwise only the end of a choice raises the signal.
   };
 
-  // Called with an event, or with null when the choice has ended.
-  using Reader = std::function<void(Choice& choice, const Event* event)>;
-
-  void read_events(const Reader& reader);
-  Usage usage() const;
-  Json envelope(Json choices) const;
-  Json chunk(Choice& choice, const Event* event) const;
+  void wait(Deadline deadline);
+  void read_events(EventStream* out);
+  void count_tokens(int choice, std::span<const OutputToken> tokens);
+  void end_choice(int choice);
 
   Metrics& metrics_;
-  Endpoint endpoint_;
-  WireOptions shape_;
+  std::unique_ptr<WireFormat> format_;
   int choices_per_prompt_;
-  std::string model_name_;
-  std::function<bool()> client_left_;
-  std::string id_;
-  int64_t created_;
+  Client client_;
   Clock::time_point arrival_ = Clock::now();
-  std::vector<Choice> choices_;
+  std::optional<Clock::time_point> first_token_;
+  std::shared_ptr<News> news_ = std::make_shared<News>();
+  std::vector<Generation> generations_;
+  std::vector<bool> has_tokens_;
+  Outcome outcome_;
   int unfinished_ = 0;
-  int64_t counted_prompt_tokens_ = 0;  // Only for running usage, which needs them before any result.
 };
 
 }  // namespace stretto::server

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "server/responses.h"
 
 namespace stretto::server {
 namespace {
@@ -90,11 +89,15 @@ void Access::check_site(const HttpRequest& request) const {
 void Access::check_key(const HttpRequest& request) const {
   if (rules_.api_key.empty()) return;
   constexpr std::string_view kScheme = "bearer ";
-  const std::string given = request.header("Authorization");
-  if (lowercase(given.substr(0, kScheme.size())) != kScheme) {
-    throw HttpError(401, "this server needs an API key, as `Authorization: Bearer KEY`", "", "invalid_api_key");
+  const std::string authorization = request.header("Authorization");
+  const bool is_bearer = lowercase(authorization.substr(0, kScheme.size())) == kScheme;
+  const std::string bearer_key = is_bearer ? authorization.substr(kScheme.size()) : "";
+  const std::string header_key = request.header("X-Api-Key");  // Anthropic's clients send this one, or both.
+  if (bearer_key.empty() && header_key.empty()) {
+    throw HttpError(401, "this server needs an API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`", "",
+                    "invalid_api_key");
   }
-  if (!equals_secret(std::string_view(given).substr(kScheme.size()), rules_.api_key)) {
+  if (!equals_secret(bearer_key, rules_.api_key) && !equals_secret(header_key, rules_.api_key)) {
     throw HttpError(401, "the API key is wrong", "", "invalid_api_key");
   }
 }
@@ -105,7 +108,7 @@ void Access::share(const HttpRequest& request, HttpResponse& response) const {
   const std::string origin = request.header("Origin");
   if (origin.empty() || !allows(rules_.origins, lowercase(origin))) return;
   response.headers.emplace_back("Access-Control-Allow-Origin", origin);
-  response.headers.emplace_back("Access-Control-Expose-Headers", "Retry-After");
+  response.headers.emplace_back("Access-Control-Expose-Headers", "Retry-After, X-Request-Id, Request-Id");
   if (request.method != "OPTIONS") return;
   response.headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
   response.headers.emplace_back("Access-Control-Allow-Headers", request.header("Access-Control-Request-Headers"));

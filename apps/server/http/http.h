@@ -5,24 +5,33 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "server/http/waiting.h"
+
 namespace stretto::server {
 
 inline constexpr size_t kMaxBodyBytes = size_t{64} << 20;
 
-// More wait to be accepted.
-inline constexpr int kMaxConnections = 4096;
+struct HttpError : std::runtime_error {
+  HttpError(int status, const std::string& message, std::string param = "", std::string code = "")
+      : std::runtime_error(message), status(status), param(std::move(param)), code(std::move(code)) {}
+
+  int status;
+  std::string param;  // The field at fault; may be empty, as may the code.
+  std::string code;
+};
 
 struct HttpRequest {
   std::string_view method;  // HEAD arrives as GET.
   std::string_view path;
   std::function<std::string(const std::string& name)> header;  // Empty if absent.
   std::function<std::string()> read_body;                      // Of a POST, once. Throws HttpError.
-  std::function<bool()> client_left;                           // Stays usable while the response streams.
+  Client client;                                               // Stays usable while the response streams.
 };
 
 // Sends bytes at once. False if the client has left or stopped reading.
@@ -36,24 +45,33 @@ struct HttpResponse {
   std::vector<std::pair<std::string, std::string>> headers;
 };
 
-using HttpHandler = std::function<HttpResponse(const HttpRequest&)>;
+// These are called on the connections' threads.
+struct HttpHandlers {
+  std::function<HttpResponse(const HttpRequest&)> answer;
+  std::function<HttpResponse(const HttpError&)> refuse;  // For a request that is unreadable, or cannot be served.
+};
 
 class HttpServer {
  public:
   // Takes the port, or a free one for 0; clients then wait for `start`. `patience` is how long a client may take to
   // send a request, and how long it may leave a response unread.
   HttpServer(const std::string& host, int port, std::chrono::seconds patience);
-  ~HttpServer();  // Waits for the open connections.
+  ~HttpServer();
 
   int port() const;
   bool listens_on_loopback() const;
 
-  // Calls `handler`, which must not throw, on the connections' threads.
-  void start(HttpHandler handler);
+  // Connections beyond `max_connections`, or beyond what the limits on files and threads allow, get a 503.
+  void start(HttpHandlers handlers, int max_connections);
 
-  bool accepting() const;  // False once the listening socket has failed.
-  bool idle() const;       // Whether no request is being read or answered.
-  void stop();             // Closes the port and waits for the open connections.
+  // Sleeps until `descriptor` is readable, and returns true; or returns false if the listening socket fails first.
+  bool serve_until(int descriptor) const;
+
+  // Whether no request is being answered. One that is still being sent does not count.
+  bool idle() const;
+
+  // Waits until the server is idle, and then closes the port and every connection.
+  void finish();
 
  private:
   class Listener;
