@@ -41,7 +41,9 @@ def make_requests(count: int, tokens: int) -> list[Request]:
 @contextlib.contextmanager
 def serving(stretto: str, flags: list[str]) -> Iterator[tuple[int, int]]:
     """Gives the port and the process id."""
-    with subprocess.Popen([stretto, "serve", "--port", "0", *flags], stderr=subprocess.PIPE, text=True) as process:
+    # Nothing reads the log once the port is known, so a line for each request would fill the pipe.
+    command = [stretto, "serve", "--port", "0", "--log-level", "error", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             for line in process.stderr or ():
                 if found := re.search(r"at http://\S+:(\d+)$", line):

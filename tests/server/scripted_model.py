@@ -32,11 +32,11 @@ def write_tokenizer(folder, pieces, special, added):
     return [tokenizer.token_to_id(word) for word in spelt]
 
 
-def make_weights(chain, numbered):
-    """`chain` begins with the prompt's last token."""
+def make_weights(chains, numbered):
+    """Each chain begins with a token that a prompt may end with."""
     embedding, head = np.zeros((2, VOCABULARY, HIDDEN), np.float32)
     query, key, value = np.zeros((3, HEAD, HIDDEN), np.float32)
-    slot = {token: index + 1 for index, token in enumerate(dict.fromkeys(chain))}
+    slot = {token: index + 1 for index, token in enumerate(dict.fromkeys(itertools.chain(*chains)))}
     for token in range(VOCABULARY):
         embedding[token, slot.get(token, 0)] = 1
     query[HEAD - 1] = 1  # RoPE barely turns the last pair of a head.
@@ -45,11 +45,13 @@ def make_weights(chain, numbered):
         key[HEAD - 1, slot[token]] = number
         value[[0, number], slot[token]] = 0, 1 / 16
 
-    steps, latest = [], 0
-    for token, following in itertools.pairwise(chain):
-        latest = numbered.index(token) + 1 if token in numbered else latest
-        steps.append(([slot[token], HEAD + latest], following))
-        head[following, steps[-1][0]] = 4
+    steps = []
+    for chain in chains:
+        latest = 0
+        for token, following in itertools.pairwise(chain):
+            latest = numbered.index(token) + 1 if token in numbered else latest
+            steps.append(([slot[token], HEAD + latest], following))
+            head[following, steps[-1][0]] = 4
     assert all(list(np.flatnonzero(head[:, state].all(axis=1))) == [following] for state, following in steps)
 
     layer = {
@@ -66,14 +68,18 @@ def make_weights(chain, numbered):
 
 
 def write_scripted_model(folder, template, reply, special, added):
-    """The first of the `special` tokens follows the reply and ends it. The prompt must end with a line feed."""
+    """The first of the `special` tokens follows the reply and ends it. The prompt must end with a line feed.
+
+    `reply` may also be a dictionary of replies, by the `added` token that the prompt ends with.
+    """
     markers = "|".join(map(re.escape, special + added))
-    pieces = ["\n", *filter(None, re.split(f"({markers})", reply)), special[0]]
-    chain = write_tokenizer(folder, pieces, special, added)
-    numbered = [
-        token for token, piece in zip(chain, pieces, strict=True) if len(piece) > 1 and piece not in special + added
-    ]
-    save_file(make_weights(chain, numbered), folder / "model.safetensors")
+    replies = reply if isinstance(reply, dict) else {"\n": reply}
+    scripts = [[cue, *filter(None, re.split(f"({markers})", text)), special[0]] for cue, text in replies.items()]
+    pieces = list(itertools.chain(*scripts))
+    ids = dict(zip(pieces, write_tokenizer(folder, pieces, special, added), strict=True))
+    numbered = [ids[piece] for piece in pieces if len(piece) > 1 and (piece in replies or piece not in special + added)]
+    chains = [[ids[piece] for piece in script] for script in scripts]
+    save_file(make_weights(chains, numbered), folder / "model.safetensors")
     config = {
         "model_type": "llama",
         "num_hidden_layers": 1,
@@ -87,7 +93,7 @@ def write_scripted_model(folder, template, reply, special, added):
         "max_position_embeddings": 8192,
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
-        "eos_token_id": chain[-1],
+        "eos_token_id": ids[special[0]],
     }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "", "eos_token": special[0]}))

@@ -1,7 +1,9 @@
 """A running `stretto serve`, and what the server's tests share."""
 
+import base64
 import contextlib
 import http.client
+import io
 import json
 import os
 import re
@@ -10,8 +12,10 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 
 import openai
+from PIL import Image
 
 CHAT = "/v1/chat/completions"
 STORY = "Tell a long story about Hana the whale in Αθήνα."
@@ -40,6 +44,17 @@ def tool(name, argument):
     return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
 
 
+def png(colour, size=(96, 96)):
+    """In base64."""
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG", compress_level=1)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def picture(colour, size=(96, 96)):
+    return {"type": "image_url", "image_url": {"url": "data:image/png;base64," + png(colour, size), "detail": "auto"}}
+
+
 def wait_for(condition):
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
@@ -66,6 +81,14 @@ def events(response):
     raise AssertionError("the stream was cut off")
 
 
+def named_events(text):
+    """The events of a stream in which each is named after its type."""
+    found = [(name, json.loads(data)) for name, data in re.findall(r"^event: (.*)\ndata: (.*)\n\n", text, re.MULTILINE)]
+    assert [name for name, _ in found] == [event["type"] for _, event in found]
+    assert len(found) == text.count("\ndata: ")
+    return [event for _, event in found]
+
+
 def join_chat(chunks, index=0):
     """Adds up the pieces of one choice."""
     whole = {"content": "", "reasoning_content": "", "calls": [], "logprobs": [], "finish_reason": None}
@@ -82,12 +105,13 @@ def join_chat(chunks, index=0):
 
 
 class Server:
-    def __init__(self, build_dir, model, *flags, env=None):
+    def __init__(self, build_dir, model, *flags, env=None, launcher=()):
+        self.expects_failures = False
         self.log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         command = [build_dir / "stretto", "serve", "--model", model, "--port", "0", "--threads", "1", *map(str, flags)]
         inherited = {name: value for name, value in os.environ.items() if name != "STRETTO_API_KEY"}
         with open(self.log.name, "a") as log:
-            self.process = subprocess.Popen(command, stderr=log, env=inherited | (env or {}))
+            self.process = subprocess.Popen([*launcher, *command], stderr=log, env=inherited | (env or {}))
         self.port = int(wait_for(self._announced_port)[1])
         self.url = f"http://127.0.0.1:{self.port}"
 
@@ -112,7 +136,7 @@ class Server:
                 self.process.kill()
                 status = self.process.wait()
             assert failure or killed or status == 0, self.output()
-            assert "A request failed" not in self.output()
+            assert self.expects_failures or "A request failed" not in self.output()
 
     def client(self, api_key="unused"):
         """The official client, made to check every reply against its own types."""
@@ -147,6 +171,9 @@ class Server:
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=PATIENCE)
+
+    def memory_kb(self, name="VmRSS"):
+        return int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
 
     def metrics(self):
         lines = [line.rsplit(" ", 1) for line in self.fetch("/metrics").text.splitlines() if not line.startswith("#")]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -9,7 +10,9 @@ import time
 
 import openai
 import pytest
-from serving import CHAT, STORY, events, join_chat, user, wait_for, with_long_context
+from safetensors.numpy import load_file, save_file
+from scripted_model import write_scripted_model
+from serving import CHAT, PATIENCE, STORY, events, join_chat, user, wait_for, with_long_context
 
 SHORT = {"messages": user("Hi"), "max_tokens": 1}
 ENDLESS = {"messages": user(STORY), "ignore_eos": True}  # With the long context, far more than any test waits for.
@@ -31,7 +34,7 @@ def test_api_key(serve, models):
     with serve(models / "qwen3", env={"STRETTO_API_KEY": "sesame"}) as server:
         for path in ("/health", "/", "/app.js", "/reply.js", "/style.css"):
             assert server.fetch(path).status == 200
-        for path in ("/v1/models", "/v1/models/x", "/metrics", "/nothing", "/health/../metrics"):
+        for path in ("/v1/models", "/v1/models/x", "/metrics", "/version", "/nothing", "/health/../metrics"):
             assert server.fetch(path).status == 401
         for path in (CHAT, "/v1/completions", "/tokenize", "/detokenize", "/"):
             assert server.fetch(path, SHORT).status == 401
@@ -42,6 +45,8 @@ def test_api_key(serve, models):
         with server.client("sesame") as client:
             assert client.chat.completions.create(model="any", **SHORT).choices
         assert server.fetch(CHAT, SHORT, {"Authorization": "bearer sesame", "Host": "llm.example"}).status == 200
+        for key, status in (("sesame", 200), ("sesam", 401), ("", 401)):
+            assert server.fetch("/v1/messages", SHORT, {"x-api-key": key}).status == status
         assert "sesame" not in server.output()
 
 
@@ -201,6 +206,76 @@ def test_sigterm_drains(serve, long_model):
                 assert join_chat(events(streamed.getresponse())) == expected
                 assert join_chat([json.load(whole.getresponse())]) == expected
         assert server.process.wait(60) == 0
+
+
+def test_half_sent_requests_do_not_hold_up_a_drain(serve, models):
+    with (
+        serve(models / "qwen3", "--client-timeout", 3600) as server,
+        server.connect() as head,
+        server.connect() as body,
+    ):
+        head.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: local")
+        body.sendall(raw_request(b"", length=100).replace(b"\r\n\r\n", b"\r\nExpect: 100-continue\r\n\r\n"))
+        with body.makefile("rb") as answer:
+            assert answer.readline().startswith(b"HTTP/1.1 100")
+            server.process.terminate()
+            assert server.process.wait(PATIENCE) == 0
+            assert answer.read().strip().startswith(b"HTTP/1.1 503")
+
+
+def test_connection_that_cannot_be_served_gets_a_503(serve, models):
+    few_files = ["bash", "-c", 'ulimit -n 140 && exec "$@"', "bash"]  # Room for four connections.
+    with serve(models / "qwen3", launcher=few_files) as server:
+        with contextlib.ExitStack() as idle:
+            for _ in range(4):
+                idle.enter_context(server.connect())
+            refused = server.fetch(CHAT, SHORT)
+            assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
+            assert "connections" in refused.json["error"]["message"]
+        wait_for(lambda: server.fetch(CHAT, SHORT).status == 200)
+
+
+def test_log_has_a_line_for_each_request_and_no_prompt(serve, models):
+    secret = {"messages": user("xyzzy"), "max_tokens": 2}
+    with serve(models / "qwen3", "--parallel", 3) as server:
+        assert "(context of 4096 tokens, 3 requests at once)" in server.output()
+        for body, words in [
+            (secret, r"200 choices=1 prompt_tokens=\d+ cached_tokens=0 completion_tokens=2 .* first_token_ms=\d+"),
+            (secret | {"stream": True}, r"200 .* finish=length queue_ms=\d+ .*"),
+            (secret | {"top_p": "xyzzy"}, "400 param=top_p"),
+            (b'{"messages": "xyzzy', "400"),
+        ]:
+            request_id = server.fetch(CHAT, body).headers["X-Request-Id"]
+            line = rf"\n{request_id} POST {CHAT} {words} total_ms=\d+\n"
+            wait_for(lambda line=line: re.search(line, server.output()))
+        assert server.post(CHAT, **secret)["id"] in server.output()
+        assert server.fetch("/health").headers["X-Request-Id"] not in server.output()
+        assert "xyzzy" not in server.output()
+    with serve(models / "qwen3", "--log-level", "warning") as server:
+        assert server.post(CHAT, **secret)["id"] not in server.output()
+
+
+def test_version(server, build_dir):
+    printed = subprocess.check_output([build_dir / "stretto", "--version"], text=True)
+    assert server.fetch("/version").json["version"] in printed.split()
+
+
+def test_nan_is_an_error_and_not_a_logprob(serve, tmp_path):
+    folder = write_scripted_model(tmp_path, "{{ messages[0].content }}\n\n", "Hello", ["<end>"], [])
+    weights = load_file(folder / "model.safetensors")
+    weights["model.norm.weight"][:] = float("nan")
+    save_file(weights, folder / "model.safetensors")
+    with serve(folder) as server:
+        server.expects_failures = True
+        for path, body in (
+            (CHAT, SHORT | {"logprobs": True}),
+            ("/v1/completions", {"prompt": "Hi", "max_tokens": 0, "echo": True, "logprobs": 1}),
+            ("/v1/responses", {"input": "Hi", "max_output_tokens": 1, "top_logprobs": 1}),
+        ):
+            whole, streamed = server.fetch(path, body), server.fetch(path, body | {"stream": True})
+            assert (whole.status, whole.json["error"]["type"]) == (500, "server_error"), whole.text
+            assert "server_error" in streamed.text
+            assert "-9999" not in streamed.text
 
 
 def test_second_signal_stops_at_once(serve, long_model):

@@ -1,15 +1,14 @@
 """The official client against the small checkpoint of each family."""
 
-import base64
-import io
 import json
 import shutil
 import subprocess
 
 import openai
 import pytest
-from PIL import Image
-from serving import CHAT, FAMILIES, STORY, join_chat, tool, user, wait_for
+from serving import CHAT, FAMILIES, STORY, events, join_chat, picture, tool, user, wait_for
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 WEATHER = tool("get_weather", "city")
 # The client marks /v1/completions as deprecated.
@@ -31,13 +30,6 @@ def chat(server, messages, **request):
     assert [chunk.usage for chunk in chunks[:-1]] == [None] * (len(chunks) - 1)
     assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], whole.usage.total_tokens)
     return whole
-
-
-def picture(colour):
-    file = io.BytesIO()
-    Image.new("RGB", (96, 96), colour).save(file, "PNG")
-    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-    return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
 
 
 @each_family
@@ -300,13 +292,96 @@ def test_prompt_lists_and_echo(server):
         assert texts(prompts, n=2, best_of=2, suffix="") == [first, first, second, second]
         ids = [server.post("/tokenize", prompt=prompt)["tokens"] for prompt in prompts]
         assert texts(ids, echo=True) == texts(prompts, echo=True) == [prompts[0] + first, prompts[1] + second]
-        for wrong in ({"suffix": "."}, {"echo": True, "logprobs": 1}, {"best_of": 3}):
+        for wrong in ({"suffix": "."}, {"best_of": 3}):
             with pytest.raises(openai.BadRequestError) as caught:
                 texts(prompts, **wrong)
             assert caught.value.param == next(iter(wrong))
         for wrong in ([], [[]], [1, "a"], ["a", 1], [10**6], 5, ["a"] * 129):
             with pytest.raises(openai.BadRequestError, match="prompt"):
                 texts(wrong, echo=True)
+
+
+def test_echo_scores_the_prompt_as_it_was_generated(server):
+    route, common = "/v1/completions", {"logprobs": 2, "return_token_ids": True}
+    [written] = server.post(route, prompt="One night", max_tokens=40, ignore_eos=True, **common)["choices"]
+    start, tokens = len(written["prompt_token_ids"]), written["prompt_token_ids"] + written["token_ids"]
+    for chunking in ({}, {"prefill_step_size": 7}):
+        request = {"prompt": tokens, "max_tokens": 0, "echo": True} | common | chunking
+        reply = server.post(route, **request)
+        [choice], scored = reply["choices"], reply["choices"][0]["logprobs"]
+        assert (reply["usage"]["completion_tokens"], choice["finish_reason"]) == (0, "length")
+        assert scored["token_logprobs"][0] is scored["top_logprobs"][0] is None
+        for name in ("tokens", "token_logprobs", "top_logprobs"):
+            assert scored[name][start:] == written["logprobs"][name]
+        for token, offset in zip(scored["tokens"], scored["text_offset"], strict=True):
+            assert token.startswith("bytes:") or choice["text"].startswith(token, offset)
+        with server.send(route, request | {"stream": True}) as connection:
+            [chunk] = events(connection.getresponse())
+        assert chunk["choices"][0]["logprobs"] == scored
+
+    [choice] = server.post(route, prompt=tokens, max_tokens=1, prompt_logprobs=2)["choices"]
+    assert choice["prompt_logprobs"] == scored["token_logprobs"]
+    assert [len(top) for top in choice["prompt_top_logprobs"][1:]] == [2] * (len(tokens) - 1)
+    assert server.post(route, prompt="One night", max_tokens=0, echo=True)["choices"][0]["text"] == "One night"
+
+
+def test_echo_offsets_leave_out_an_added_token(serve, models, tmp_path):
+    folder = shutil.copytree(models / "gemma4", tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = TemplateProcessing(
+        "<bos> $A", special_tokens=[("<bos>", tokenizer.token_to_id("<bos>"))]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with serve(folder) as server:
+        request = {"prompt": "One night the", "max_tokens": 2, "echo": True, "logprobs": 0}
+        [choice] = server.post("/v1/completions", **request)["choices"]
+    scored = choice["logprobs"]
+    assert scored["tokens"][0] == "<bos>"
+    for token, offset in zip(scored["tokens"][1:], scored["text_offset"][1:], strict=True):
+        assert choice["text"].startswith(token, offset)
+
+
+def test_equal_prompts_without_a_seed_get_different_ones(server):
+    choices = server.post("/v1/completions", prompt=["One"] * 3, n=2, max_tokens=1)["choices"]
+    assert len({choice["seed"] for choice in choices}) == 6
+
+
+def test_other_engines_fields(server):
+    request = {"messages": user(STORY), "max_tokens": 8, "seed": 1}
+    harmless = {"cache_prompt": True, "keep_alive": "5m", "typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5}
+    harmless |= {"use_beam_search": False, "bad_words": [], "continue_final_message": False, "suffix": None}
+    assert server.post(CHAT, **request, **harmless)["choices"] == server.post(CHAT, **request)["choices"]
+    assert server.post(CHAT, messages=user(STORY), vllm_xargs={"max_tokens": 3})["usage"]["completion_tokens"] == 3
+    for field, value in {"typical_p": 0.5, "mirostat": 2, "bad_words": ["a"], "repeat_penalty": 1.1}.items():
+        assert server.fetch(CHAT, request | {field: value}).json["error"]["param"] == field
+
+
+def test_cache_salt_keeps_prefixes_apart(server):
+    def cached(salt):
+        reply = server.post(CHAT, messages=user("Salt. " + STORY * 8), max_tokens=1, cache_salt=salt)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached(salt) for salt in ("a", "b", "a", None)] == [False, False, True, False]
+
+
+def test_thought_tokens_are_told_apart(server):
+    reply = chat(server, user("What is 6 plus 9?"), logprobs=True)
+    [choice] = reply.choices
+    thought = [token.token for token in choice.logprobs.content if token.part == "reasoning"]
+    answer = [token.token for token in choice.logprobs.content if token.part == "content"]
+    assert choice.message.reasoning_content in "".join(thought)
+    assert "".join(answer[:-1]).strip() == choice.message.content
+    assert reply.usage.completion_tokens_details.reasoning_tokens == len(thought)
+    assert {"refusal"} <= choice.message.model_fields_set & choice.logprobs.model_fields_set
+
+
+def test_prediction(server):
+    story = chat(server, user(STORY)).choices[0].message.content
+    reply = chat(server, user(STORY), prediction={"type": "content", "content": story})
+    assert reply.choices[0].message.content == story
+    details = reply.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == reply.stats["accepted_prediction_tokens"] > 0
+    assert details.rejected_prediction_tokens == reply.stats["rejected_prediction_tokens"]
 
 
 def test_models_and_tokens(server):

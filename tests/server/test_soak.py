@@ -4,10 +4,9 @@ import collections
 import itertools
 import json
 import random
-import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from serving import CHAT, FAMILIES, STORY, drafter_flags, events, join_chat, tool, user, wait_for
@@ -94,10 +93,67 @@ def test_long_soak(serve, models, family, seconds):
     def watch(server):
         for _ in range(9):
             time.sleep(seconds / 9)
-            status = Path(f"/proc/{server.process.pid}/status").read_text()
-            resident_kb.append(int(re.search(r"VmRSS:\s*(\d+)", status)[1]))
+            resident_kb.append(server.memory_kb())
         ended.append(True)
 
     soak(serve, models, family, distinct=60, goes_on=lambda _: not ended, watch=watch)
     print("resident kB:", resident_kb)
     assert max(resident_kb[6:]) <= 1.05 * max(resident_kb[:6])
+
+
+def make_mixed_request(pick):
+    """A path and a body, of any protocol. Most prompts are new, so that the prefix cache keeps turning over."""
+    text = f"{pick.randrange(10**6) if pick.random() < 0.7 else 0}. " + "Be kind. " * pick.choice([1, 10, 40])
+    messages = [{"role": "system", "content": text}, *user(pick.choice(QUESTIONS))]
+    weather = tool("get_weather", "city")["function"]
+    anthropic_weather = {"name": "get_weather", "input_schema": weather["parameters"]}
+    path, body = pick.choice(
+        [
+            (CHAT, {"messages": messages, "n": pick.choice([1, 1, 3]), "logprobs": True}),
+            (CHAT, {"messages": messages, "response_format": {"type": "json_object"}}),
+            (CHAT, {"messages": messages, "temperature": -1}),
+            ("/v1/completions", {"prompt": text, "echo": pick.random() < 0.5, "logprobs": 1}),
+            # A stored response is memory that is meant to grow, up to a bound that has its own test.
+            ("/v1/responses", {"input": messages, "tools": [{"type": "function"} | weather], "store": False}),
+            ("/v1/messages", {"system": text, "messages": messages[1:], "tools": [anthropic_weather]}),
+        ]
+    )
+    return path, pick.choice(SETTINGS) | body | {"max_tokens": pick.choice([4, 16, 64]), "stream": pick.random() < 0.6}
+
+
+def run_mixed_client(server, seed, ended):
+    pick, tally = random.Random(seed), collections.Counter()
+    # Clients think between their turns. Every fourth keeps to the clock, so that there are bursts too.
+    while not ended.wait(60 - time.time() % 60 if seed % 4 == 0 else pick.expovariate(1 / 90)):
+        (path, body), leaves = make_mixed_request(pick), pick.random() < 0.3
+        with server.send(path, body) as connection:
+            if leaves and not body["stream"]:
+                time.sleep(pick.random() / 10)
+            else:
+                response = connection.getresponse()
+                text = response.read(pick.randrange(1, 500) if leaves else None)
+                assert response.status == (400 if body.get("temperature") == -1 else 200), text
+                assert response.status == 400 or b'"error":{' not in text, text
+        tally["left" if leaves else "finished"] += 1
+    return tally
+
+
+@pytest.mark.slow
+def test_twenty_minutes_of_mixed_clients(serve, models):
+    ended, resident_kb = threading.Event(), []
+    with serve(models / "qwen3", "--cache-memory", "32MB") as server, ThreadPoolExecutor(256) as pool:
+        clients = [pool.submit(run_mixed_client, server, seed, ended) for seed in range(256)]
+        try:
+            for _ in range(20):
+                time.sleep(60)
+                resident_kb.append(server.memory_kb())
+                print("resident kB:", resident_kb[-1], flush=True)
+        finally:
+            ended.set()
+        tally = sum((client.result() for client in clients), collections.Counter())
+        metrics = server.wait_for_load(running=0)
+        wait_for(lambda: (now := server.metrics())["cache_used_bytes"] == now["cache_prefix_bytes"])
+    print(dict(tally), {name: count for name, count in metrics.items() if "responses_total" in name})
+    assert not [name for name in metrics if 'status="5' in name]
+    assert min(tally["left"], tally["finished"]) > 256
+    assert max(resident_kb[10:]) <= 1.05 * max(resident_kb[:10])
