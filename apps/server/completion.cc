@@ -50,7 +50,7 @@ Json Completion::whole() {
 }
 
 void Completion::stream(const Send& send) {
-  EventStream out;
+  EventStream& out = unsent_;
   format_->begin(outcome_, out);
   Clock::time_point last_sent = Clock::now();
   while (unfinished_ > 0) {
@@ -67,9 +67,8 @@ void Completion::stream(const Send& send) {
 }
 
 void Completion::send_failure(const HttpError& error, const Send& send) {
-  EventStream out;
-  format_->fail(error, out);
-  send(out.bytes);
+  format_->fail(error, unsent_);
+  send(unsent_.bytes);
 }
 
 void Completion::wait(Deadline deadline) {

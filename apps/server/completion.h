@@ -59,6 +59,7 @@ class Completion {
   std::vector<Generation> generations_;
   std::vector<bool> has_tokens_;
   Outcome outcome_;
+  EventStream unsent_;
   int unfinished_ = 0;
 };
 

@@ -5,11 +5,18 @@ function, and `structured` gives an instance of a pydantic class.
 """
 
 import asyncio
+import functools
 import json
 
 import pytest
 
 MODEL = "local"
+
+
+@functools.cache
+def event_loop():
+    """The frameworks keep connections open from one run to the next, and those belong to a loop."""
+    return asyncio.new_event_loop()
 
 
 def chat_tool(function):
@@ -105,7 +112,7 @@ class OpenAIAgents:
             assert [event async for event in result.stream_events()]
             return result
 
-        return asyncio.run(run()).final_output
+        return event_loop().run_until_complete(run()).final_output
 
     def tool_loop(self, question, function, stream):
         return self.run(question, stream, tools=[self.library.function_tool(function)])
@@ -126,10 +133,14 @@ class PydanticAI:
             async with agent.run_stream(question) as result:
                 return await result.get_output()
 
-        return asyncio.run(run())
+        return event_loop().run_until_complete(run())
 
     def structured(self, question, kind):
-        return asyncio.run(self.library.Agent(f"openai:{MODEL}", output_type=kind).run(question)).output
+        return (
+            event_loop()
+            .run_until_complete(self.library.Agent(f"openai:{MODEL}", output_type=kind).run(question))
+            .output
+        )
 
 
 class LangChain:
