@@ -37,8 +37,9 @@ void Server::run(EngineCore& engine, int stop_descriptor, const Announce& announ
     log_message(LogLevel::kWarning, "without --api-key, anyone who can reach this address can use the model");
   }
   const bool is_ipv6 = options_.host.find(':') != std::string::npos;
-  announce(strformat("Serving {} on {} (context of {} tokens, {} at once) at http://{}:{}", info.name, info.device,
-                     info.max_context, info.parallel == 1 ? "1 request" : strformat("{} requests", info.parallel),
+  announce(strformat("Serving {} on {}, with a context of {} tokens and {} at once, at http://{}:{}", info.name,
+                     info.device, info.max_context,
+                     info.parallel == 1 ? "1 request" : strformat("{} requests", info.parallel),
                      is_ipv6 ? "[" + options_.host + "]" : options_.host, http_.port()));
   const int64_t connections = kSpareConnections + info.parallel + options_.max_queue;
   http_.start({.answer = std::bind_front(&Api::answer, &api), .refuse = std::bind_front(&Api::refuse, &api)},

@@ -238,7 +238,7 @@ def test_connection_that_cannot_be_served_gets_a_503(serve, models):
 def test_log_has_a_line_for_each_request_and_no_prompt(serve, models):
     secret = {"messages": user("xyzzy"), "max_tokens": 2}
     with serve(models / "qwen3", "--parallel", 3) as server:
-        assert "(context of 4096 tokens, 3 requests at once)" in server.output()
+        assert "a context of 4096 tokens and 3 requests at once" in server.output()
         for body, words in [
             (secret, r"200 choices=1 prompt_tokens=\d+ cached_tokens=0 completion_tokens=2 .* first_token_ms=\d+"),
             (secret | {"stream": True}, r"200 .* finish=length queue_ms=\d+ .*"),

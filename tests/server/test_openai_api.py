@@ -160,7 +160,7 @@ def test_errors_name_the_field(shared_server, family):
         "web_search_options": {},
         "prompt": "Hi",
         "messages": "Hi",
-        "block_length" if family == "diffusion-gemma" else "turbo_topk": 8,
+        "draft_block_size" if family == "diffusion-gemma" else "turbo_topk": 8,
     }
     with server.client() as client:
         for field, value in wrong.items():
@@ -382,6 +382,15 @@ def test_prediction(server):
     details = reply.usage.completion_tokens_details
     assert details.accepted_prediction_tokens == reply.stats["accepted_prediction_tokens"] > 0
     assert details.rejected_prediction_tokens == reply.stats["rejected_prediction_tokens"]
+
+
+def test_suffix_and_named_tokens_reach_the_engine(shared_server):
+    server = shared_server("nemotron")
+    request = {"prompt": "One night", "max_tokens": 4, "generation_mode": "diffusion", "logprob_token_ids": [300, 301]}
+    first, second = (server.post("/v1/completions", **request, suffix=text)["choices"][0] for text in (" ran.", "?"))
+    named = {server.post("/detokenize", tokens=[token])["prompt"] for token in (300, 301)}
+    assert named <= first["logprobs"]["top_logprobs"][0].keys()
+    assert first["logprobs"]["token_logprobs"] != second["logprobs"]["token_logprobs"]
 
 
 def test_models_and_tokens(server):

@@ -150,7 +150,6 @@ Call read_text_call(Fields fields, const CallContext& context) {
   ChoicesOptions options = read_choices_options(fields, context.max_choices);
   Json::array_t prompts = take_prompts(fields, context.max_choices / options.choices_per_prompt);
   read_logprobs(fields);
-  if (fields.peek("suffix") == "") fields.drop({"suffix"});
 
   // The engine generates nothing only for a request that scores its prompt.
   const bool echo = fields.take_flag("echo");
