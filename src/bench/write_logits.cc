@@ -1,6 +1,6 @@
 // For bench/accuracy.py, since no request returns more than the top of a distribution.
 //
-//   write_logits MODEL QUANTIZE DEVICE < token ids > F32 logits, [tokens, vocabulary]
+//   write_logits MODEL QUANTIZE DEVICE [KV_CACHE] < token ids > F32 logits, [tokens, vocabulary]
 //
 // They are the head's matmul with the final hidden rows, on the engine's own kernels, before any soft cap.
 
@@ -51,10 +51,11 @@ std::vector<float> compute_logits(LoadedModel& model, std::span<const Token> tok
 }
 
 void write_logits(std::span<char* const> arguments) {
-  if (arguments.size() != 3) reject("usage: write_logits MODEL QUANTIZE DEVICE");
+  if (arguments.size() != 3 && arguments.size() != 4) reject("usage: write_logits MODEL QUANTIZE DEVICE [KV_CACHE]");
   const std::vector<Token> tokens(std::istream_iterator<Token>(std::cin), {});
   if (!std::cin.eof()) reject("the input holds something other than token ids");
-  const EngineOptions options{.model = arguments[0], .device = arguments[2], .quantize = arguments[1]};
+  EngineOptions options{.model = arguments[0], .device = arguments[2], .quantize = arguments[1]};
+  if (arguments.size() == 4) options.kv_cache = arguments[3];
   LoadedModel model = open_model(fetch_model(options, /*with_weights=*/true), options);
   const std::vector<float> logits = compute_logits(model, tokens);
   if (std::fwrite(logits.data(), sizeof(float), logits.size(), stdout) != logits.size())
