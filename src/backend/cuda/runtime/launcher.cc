@@ -41,14 +41,16 @@ void Launcher::submit(LaunchList& list) {
   const auto known = std::ranges::find(graphs_, list.bytes(), &Graph::list_bytes);
   if (known != graphs_.end()) {
     graphs_.splice(graphs_.begin(), graphs_, known);
+    check(cudaGraphLaunch(known->executable.get(), stream()), "launch a graph");
   } else {
     prepare(list);
     if (profile_) return launch_timed(list);
-    if (!recurs(list)) return launch_all(list);
+    launch_all(list);
+    if (!recurs(list)) return;
+    // The graph is for later passes, and the host makes it while the device runs this one.
     graphs_.push_front({list.bytes(), capture(list)});
     if (graphs_.size() > kMaxGraphs) graphs_.pop_back();
   }
-  check(cudaGraphLaunch(graphs_.front().executable.get(), stream()), "launch a graph");
 }
 
 bool Launcher::recurs(const LaunchList& list) {
@@ -129,7 +131,9 @@ Launcher::Handle<CUgraphExec_st> Launcher::capture(const LaunchList& list) {
   const Handle<CUgraph_st> owner(graph, cudaGraphDestroy);
   cudaGraphExec_t executable = nullptr;
   check(cudaGraphInstantiate(&executable, graph), "make a graph");
-  return {executable, cudaGraphExecDestroy};
+  Handle<CUgraphExec_st> result(executable, cudaGraphExecDestroy);
+  check(cudaGraphUpload(executable, stream()), "upload a graph");
+  return result;
 }
 
 }  // namespace stretto::cuda
