@@ -142,7 +142,7 @@ void experts(Queue& queue, const Experts& op) {
   const int experts = bank.count;
   STRETTO_CHECK(is_aligned_operand(op.x) && op.top_k > 0 && op.top_k <= experts);
   const int choices = op.x.count * op.top_k;
-  const int max_rows = group_rows(queue.device(), choices / experts);
+  const int max_rows = group_rows(queue.device(), bank.gate_up.matrix, bank.down.matrix, choices / experts);
   const int max_groups = std::min(choices, experts + choices / max_rows);
 
   Workspace workspace(queue);

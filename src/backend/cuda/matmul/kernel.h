@@ -4,10 +4,14 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "backend/cuda/matmul/matmul.h"
 
 namespace stretto::cuda {
+
+// Splits cost time when rows are many, so there are no more than it takes to make them short.
+inline constexpr int kMaxSplits = 4;
 
 // Blocks of threads take items in turn. An item is a tile of weights times a tile of rows: over all the matrix's
 // splits, or over one if the matmul is `split_k`. Either way the splits are added in order, so the bits are the same.
@@ -15,7 +19,9 @@ struct MatmulParams {
   PackedMatrix weights;
   Rows x;
   Rows out;
-  RowGroups groups;  // If present, these are the tiles of rows.
+  const float* x_scales = nullptr;        // If present, `x` is an Fp8Rows and these are its scales.
+  int split_starts[kMaxSplits + 1] = {};  // The first block of weights in each split, and then the end.
+  RowGroups groups;                       // If present, these are the tiles of rows.
   int row_tiles = 0;
   float scale = 1;
   bool accumulate = false;
@@ -23,16 +29,16 @@ struct MatmulParams {
   bool split_k = false;
   float* partials = nullptr;  // A tile of sums for each block of threads; in Queue::counters with split-K.
   int box_rows = 0;           // Of x in one copy. The copy engine is slow to fill in rows that do not exist.
-  int stages = 0;             // Blocks in shared memory.
-  bool reads_once = false;    // Whether L2 should drop the weights first.
-  bool lanes_free = false;    // Whether every lane frees a stage, rather than one for its warp.
+  int stages = 0;             // Of the ring in shared memory.
+  int stage_bytes = 0;
+  int x_offset = 0;         // Within a stage.
+  int share_offset = 0;     // Of a split-K block's own share in shared memory; 0 if there is no room for it.
+  bool reads_once = false;  // Whether L2 should drop the weights first.
+  bool lanes_free = false;  // Whether every lane frees a stage, rather than one for its warp.
 };
 
-// A stage of shared memory holds a block of weights and then a block of x, each aligned for its swizzle.
-constexpr int weight_stage_bytes(int block_bytes) { return round_up(block_bytes, 1024); }
-constexpr int stage_bytes(int block_bytes, int tile_rows) {
-  return weight_stage_bytes(block_bytes) + tile_rows * kBlockColumns * 2;
-}
+// A stage holds one or two blocks of weights and then the same columns of x, aligned for their swizzle.
+inline constexpr int kSwizzleBytes = 1024;
 
 template <class... Parameters>
 struct MatmulKernel {
@@ -45,21 +51,9 @@ inline constexpr int kMaxNarrowRows = 72;  // Up to here a matmul waits for memo
 inline constexpr int kMaxSplitKRows = 192;
 
 // Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
-constexpr bool holds_totals(int tile_rows) { return tile_rows == 128; }
+constexpr bool holds_totals(int tile_rows) { return tile_rows > kMaxNarrowRows && tile_rows <= 136; }
 
-inline constexpr int kSm80TileRows[] = {16, 32, 128};
-constexpr int sm80_stages(int tile_rows) { return tile_rows <= 32 ? 4 : 3; }
-MatmulKernel<MatmulParams> sm80_matmul_kernel(Packing packing, int tile_rows);
-
-// 72 is for the largest draft tree, whose root makes it 65 rows.
-inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 128, 192, 256};
-inline constexpr int kSm90MinStages = 3;      // A warp holds two while it waits for the next.
-inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
-constexpr int ring_bytes(const MatmulParams& matmul, int tile_rows) {
-  return matmul.stages * (stage_bytes(matmul.weights.block_bytes, tile_rows) + kSm90BarrierBytes);
-}
-
-// Narrow tiles that have an SM to themselves. Only sm_90 has them.
+// Narrow tiles that have an SM to themselves on sm_90.
 constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows; }
 
 // Each split of a split-K tile finishes a share of its rows. Where there is room, a block keeps its own part of its
@@ -67,6 +61,47 @@ constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows
 constexpr int max_share_rows(int tile_rows) { return round_up(tile_rows / 2, 8); }
 constexpr bool keeps_own_share(int tile_rows) { return is_lone_narrow(tile_rows); }
 
-MatmulKernel<MatmulParams, CUtensorMap> sm90_matmul_kernel(Packing packing, int tile_rows);
+inline constexpr int kMinStages = 3;  // A warp holds two while it waits for the next.
+
+// The widths of tiles are close enough that one more row never costs much. 72 is for the largest draft tree, whose root
+// makes it 65 rows.
+inline constexpr int kSm80TileRows[] = {8, 16, 32, 48, 72, 96, 128};
+inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 88, 112, 128, 136, 168, 192, 224, 256};
+inline constexpr int kFp8TileRows[] = {8, 16, 32, 64, 96, 128, 144, 224, 256};
+
+// Calls visit.template operator()<tile_rows>(), for a width among kChoices.
+template <const auto& kChoices, size_t kIndex = 0, class Visit>
+auto with_tile_rows(int tile_rows, Visit visit) {
+  if constexpr (kIndex + 1 < std::size(kChoices)) {
+    if (tile_rows != kChoices[kIndex]) return with_tile_rows<kChoices, kIndex + 1>(tile_rows, visit);
+  }
+  return visit.template operator()<kChoices[kIndex]>();
+}
+
+inline constexpr int kSm80MaxStages = 4;
+
+// A small block of weights is too little work for a barrier of its own, so a stage takes two where they fit.
+constexpr int sm80_stage_blocks(Packing packing, int tile_rows) {
+  return tile_rows <= (code_bits(packing) == 4 ? kMaxNarrowRows : code_bits(packing) == 8 ? kMaxPairedRows : 0) ? 2 : 1;
+}
+
+MatmulKernel<MatmulParams> sm80_matmul_kernel(Packing packing, int tile_rows);
+
+inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
+using Sm90Kernel = MatmulKernel<MatmulParams, CUtensorMap>;
+
+// Each of these has a source file of its own, since they take long to compile.
+Sm90Kernel sm90_float_kernel(Packing packing, int tile_rows);
+Sm90Kernel sm90_affine_kernel(Packing packing, int tile_rows);
+Sm90Kernel sm90_fp8_kernel(int tile_rows);
+
+// Rows rounded to FP8, each with a scale. `codes` counts two codes as one BF16 element, which makes 128 columns the
+// same 128 bytes to the copy engine as a block's 64 columns of BF16.
+struct Fp8Rows {
+  Rows codes;
+  float* scales = nullptr;
+};
+
+Fp8Rows round_to_fp8(Queue& queue, Workspace& workspace, const Rows& x);
 
 }  // namespace stretto::cuda

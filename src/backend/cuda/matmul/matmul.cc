@@ -8,6 +8,7 @@
 #include <limits>
 #include <span>
 #include <tuple>
+#include <vector>
 
 #include "backend/cuda/matmul/kernel.h"
 #include "backend/cuda/matmul/repack.h"
@@ -16,10 +17,9 @@
 namespace stretto::cuda {
 namespace {
 
-// Splits cost time when rows are many, so there are no more than it takes to make them short.
-constexpr int kMaxSplits = 4;
 constexpr int kMinSplitBlocks = 8;
 constexpr int kShortSplitBlocks = 22;
+constexpr int kManyRows = 768;
 
 // Shared memory for a narrow tile on sm_90. Blocks that start early go wherever there is room, so a block that should
 // have its SM to itself takes over half. With 4 bits, that leaves enough for attention to start beside it.
@@ -31,43 +31,63 @@ constexpr SharedBytes kBf16Shared{186 << 10, 110 << 10};
 constexpr SharedBytes kEightBitShared{186 << 10, 72 << 10};
 constexpr SharedBytes kFourBitShared{120 << 10, 100 << 10};
 
+// Which kernels a matmul runs. It never depends on the number of rows.
+enum class Kernels : uint8_t { kSm80, kSm90, kSm90Fp8 };
+
 struct Tiling {
+  Kernels kernels = Kernels::kSm80;
   int tile_rows = 0;
   bool split_k = false;
 };
 
-std::span<const int> tile_row_choices(const Device& device) {
-  return device.hopper ? std::span<const int>(kSm90TileRows) : std::span<const int>(kSm80TileRows);
+Kernels choose_kernels(const Device& device, const PackedMatrix& weights, bool may_round_rows = true) {
+  if (!device.hopper) return Kernels::kSm80;
+  return may_round_rows && device.fp8_activations && is_fp8(weights.packing) ? Kernels::kSm90Fp8 : Kernels::kSm90;
+}
+
+std::span<const int> tile_row_choices(Kernels kernels) {
+  if (kernels == Kernels::kSm80) return kSm80TileRows;
+  if (kernels == Kernels::kSm90) return kSm90TileRows;
+  return kFp8TileRows;
 }
 
 // A rough count of cycles, good enough to rank tilings.
 double estimate_cycles(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
-  constexpr double kL2BytesPerCycle = 45;  // For one SM.
-  constexpr double kCyclesPerRow = 4;      // Of the tensor cores, for one block.
+  constexpr double kL2BytesPerCycle = 45;   // For one SM.
+  constexpr double kFp8BytesPerCycle = 30;  // What FP8 arithmetic was measured to draw from it.
   constexpr double kMeetingCycles = 1500;
+  const bool fp8 = tiling.kernels == Kernels::kSm90Fp8;
+  // What the tensor cores take for one block of weights. Few rows wait for its decoding or for latency instead.
+  const double arithmetic = tiling.kernels == Kernels::kSm80
+                                ? 7 * std::max(tiling.tile_rows, 32) + 150
+                                : (fp8 ? 2 : 4) * std::max(tiling.tile_rows, kMaxNarrowRows);
+  const int x_bytes = tiling.tile_rows * kBlockColumns * (fp8 ? 1 : 2);
+  const double block =
+      std::max(arithmetic, (weights.block_bytes + x_bytes) / (fp8 ? kFp8BytesPerCycle : kL2BytesPerCycle));
   const int parts = tiling.split_k ? weights.splits : 1;
   const int items = weights.tiles * ceil_div(rows, tiling.tile_rows) * parts;
-  const double block = std::max(kCyclesPerRow * std::max(tiling.tile_rows, kMaxNarrowRows),
-                                stage_bytes(weights.block_bytes, tiling.tile_rows) / kL2BytesPerCycle);
   const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
   const int saves = tiling.split_k ? 1 : holds_totals(tiling.tile_rows) ? 0 : weights.splits - 1;
   const double ending = (2 * saves + 1) * transfer + saves * kMeetingCycles;
   return ceil_div(items, device.sm_count) * (block * weights.blocks / parts + ending);
 }
 
-Tiling choose_tiling(const Device& device, const PackedMatrix& weights, int rows) {
+Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& weights, int rows) {
   Tiling best;
   double best_cycles = std::numeric_limits<double>::infinity();
-  for (const int tile_rows : tile_row_choices(device)) {
+  for (const int tile_rows : tile_row_choices(kernels)) {
     if (tile_rows < std::min(rows, 32)) continue;
+    // The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
+    if (rows > kManyRows && tile_rows % 64 != 0) continue;
     const int split_k_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
     const bool may_split_k = weights.splits > 1 && tile_rows <= kMaxSplitKRows && split_k_items <= device.sm_count &&
                              split_k_items * kTileRows * tile_rows <= kCounters;
     for (const bool split_k : {false, true}) {
       if (split_k && !may_split_k) continue;
-      const double cycles = estimate_cycles(device, weights, rows, {tile_rows, split_k});
+      const Tiling tiling{kernels, tile_rows, split_k};
+      const double cycles = estimate_cycles(device, weights, rows, tiling);
       if (cycles >= best_cycles) continue;
-      best = {tile_rows, split_k};
+      best = tiling;
       best_cycles = cycles;
     }
     if (tile_rows >= rows) break;
@@ -115,56 +135,134 @@ CUtensorMap map_rows(const Rows& x, int box_rows) {
   return (known[oldest++ % known.size()] = {key, encode_map(x, box_rows)}).map;
 }
 
-void launch_matmul(Queue& queue, const char* name, MatmulParams matmul, int tile_rows) {
+// The splits start on multiples of `unit` blocks, so that no stage of that many blocks lies in two of them.
+void place_splits(MatmulParams& matmul, int unit) {
+  const PackedMatrix& weights = matmul.weights;
+  const int units = ceil_div(weights.blocks, unit);
+  for (int split = 0; split <= weights.splits; ++split) {
+    matmul.split_starts[split] = std::min(split * units / weights.splits * unit, weights.blocks);
+  }
+}
+
+void lay_out_stage(MatmulParams& matmul, int weight_blocks, int x_rows) {
+  matmul.x_offset = round_up(weight_blocks * matmul.weights.block_bytes, kSwizzleBytes);
+  matmul.stage_bytes = matmul.x_offset + x_rows * kBlockColumns * 2;
+}
+
+int own_share_bytes(int tile_rows) {
+  return keeps_own_share(tile_rows) ? max_share_rows(tile_rows) * kTileRows * static_cast<int>(sizeof(float)) : 0;
+}
+
+int count_items(const MatmulParams& matmul) {
+  return matmul.weights.tiles * matmul.row_tiles * (matmul.split_k ? matmul.weights.splits : 1);
+}
+
+// Returns a grid that spreads the items evenly over at most `most_blocks`, and finds room for its partial sums.
+int plan_grid(Queue& queue, Workspace& workspace, MatmulParams& matmul, int tile_rows, int most_blocks) {
+  const int items = count_items(matmul);
+  const int grid = ceil_div(items, ceil_div(items, most_blocks));
+  if (matmul.split_k) {
+    matmul.partials = reinterpret_cast<float*>(queue.counters());
+  } else if (matmul.weights.splits > 1 && !holds_totals(tile_rows)) {
+    matmul.partials = workspace.take<float>(grid * kTileRows * tile_rows);
+  }
+  return grid;
+}
+
+void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, int tile_rows) {
+  constexpr int kReservedSharedBytes = 1024;  // The driver takes this for each block.
   const Device& device = queue.device();
+  const int stage_blocks = sm80_stage_blocks(matmul.weights.packing, tile_rows);
+  place_splits(matmul, 2);
+  lay_out_stage(matmul, stage_blocks, stage_blocks * tile_rows);
+  const int half_sm = std::min(device.sm_shared_bytes / 2 - kReservedSharedBytes, device.shared_bytes);
+  const bool paired = tile_rows <= kMaxNarrowRows && count_items(matmul) > device.sm_count &&
+                      kMinStages * matmul.stage_bytes <= half_sm;
+  const int room = paired ? half_sm : device.shared_bytes;
+  matmul.stages = std::min(room / matmul.stage_bytes, kSm80MaxStages);
+  STRETTO_CHECK(matmul.stages >= kMinStages);
+  int shared_bytes = matmul.stages * matmul.stage_bytes;
+  if (matmul.split_k && shared_bytes + own_share_bytes(tile_rows) <= room) {
+    matmul.share_offset = shared_bytes;
+    shared_bytes += own_share_bytes(tile_rows);
+  }
+  Workspace workspace(queue);
+  const int grid = plan_grid(queue, workspace, matmul, tile_rows, device.sm_count * (paired ? 2 : 1));
+  const auto kernel = sm80_matmul_kernel(matmul.weights.packing, tile_rows);
+  queue.launch(name, kernel.function, grid, kernel.threads, shared_bytes, matmul);
+}
+
+void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, int tile_rows, bool fp8) {
+  const Device& device = queue.device();
+  const Packing packing = matmul.weights.packing;
+  Workspace workspace(queue);
+  if (fp8) {
+    const Fp8Rows rounded = round_to_fp8(queue, workspace, matmul.x);
+    matmul.x = rounded.codes;
+    matmul.x_scales = rounded.scales;
+  }
+  const int stage_blocks = fp8 ? kFp8GroupColumns / kBlockColumns : 1;
+  place_splits(matmul, stage_blocks);
+  lay_out_stage(matmul, stage_blocks, tile_rows);
+
+  const bool narrow = tile_rows <= kMaxNarrowRows;
+  const bool grouped = matmul.groups.groups != nullptr;
+  // Two blocks on an SM hide each other's pauses: between short items, or for decoding 4-bit codes.
+  const bool four_bits = code_bits(packing) == 4;
+  const bool paired = tile_rows <= kMaxPairedRows && (grouped || four_bits) && count_items(matmul) > device.sm_count;
+  const SharedBytes room = four_bits                          ? kFourBitShared
+                           : fp8 || packing == Packing::kBf16 ? kBf16Shared
+                                                              : kEightBitShared;
+  const int ring_room = paired ? room.paired : narrow ? room.lone : device.shared_bytes;
+  matmul.stages = device.racecheck ? kMinStages : ring_room / (matmul.stage_bytes + kSm90BarrierBytes);
+  matmul.share_offset = matmul.stages * (matmul.stage_bytes + kSm90BarrierBytes);
+  matmul.box_rows = std::min(matmul.x.count, tile_rows);
+  matmul.reads_once = narrow && (grouped || matmul.row_tiles == 1);
+  matmul.lanes_free = device.racecheck;
+  const int grid = plan_grid(queue, workspace, matmul, tile_rows, device.sm_count * (paired ? 2 : 1));
+  const Sm90Kernel kernel = fp8                  ? sm90_fp8_kernel(tile_rows)
+                            : is_affine(packing) ? sm90_affine_kernel(packing, tile_rows)
+                                                 : sm90_float_kernel(packing, tile_rows);
+  queue.launch(name, kernel.function, grid, kernel.threads, matmul.share_offset + own_share_bytes(tile_rows), matmul,
+               map_rows(matmul.x, matmul.box_rows));
+}
+
+void launch_matmul(Queue& queue, const char* name, MatmulParams matmul, Tiling tiling) {
   const PackedMatrix& weights = matmul.weights;
   const Rows& out = matmul.out;
   STRETTO_CHECK(is_aligned_operand(matmul.x) && matmul.x.width == weights.inputs && out.width == weights.outputs);
   STRETTO_CHECK(!matmul.accumulate || out.element == Element::kF32);
+  matmul.split_k = tiling.split_k;
   matmul.paired_out = !weights.gated && out.width % 2 == 0 && out.stride % 2 == 0 &&
                       reinterpret_cast<uintptr_t>(out.data) % (2 * element_bytes(out.element)) == 0;
-
-  const bool narrow = tile_rows <= kMaxNarrowRows;
-  const int items = weights.tiles * matmul.row_tiles * (matmul.split_k ? weights.splits : 1);
-  const bool grouped = matmul.groups.groups != nullptr;
-  // Two blocks on an SM hide each other's pauses: between short items, or for decoding 4-bit codes.
-  const bool four_bits = weights.packing == Packing::kAffine4 || weights.packing == Packing::kNvfp4;
-  const bool pauses = grouped || four_bits;
-  const bool paired = !device.hopper || (tile_rows <= kMaxPairedRows && pauses && items > device.sm_count);
-  const int most = device.sm_count * (paired ? 2 : 1);
-  const int grid = ceil_div(items, ceil_div(items, most));
-  Workspace workspace(queue);
-  if (matmul.split_k) {
-    matmul.partials = reinterpret_cast<float*>(queue.counters());
-  } else if (weights.splits > 1 && !holds_totals(tile_rows)) {
-    matmul.partials = workspace.take<float>(grid * kTileRows * tile_rows);
-  }
-
-  const int stage = stage_bytes(weights.block_bytes, tile_rows);
-  if (!device.hopper) {
-    const auto kernel = sm80_matmul_kernel(weights.packing, tile_rows);
-    return queue.launch(name, kernel.function, grid, kernel.threads, sm80_stages(tile_rows) * stage, matmul);
-  }
-  const SharedBytes room = four_bits                           ? kFourBitShared
-                           : weights.packing == Packing::kBf16 ? kBf16Shared
-                                                               : kEightBitShared;
-  const int shared_bytes = paired ? room.paired : narrow ? room.lone : device.shared_bytes;
-  matmul.box_rows = std::min(matmul.x.count, tile_rows);
-  matmul.stages = device.racecheck ? kSm90MinStages : shared_bytes / (stage + kSm90BarrierBytes);
-  matmul.reads_once = narrow && (grouped || matmul.row_tiles == 1);
-  matmul.lanes_free = device.racecheck;
-  const auto kernel = sm90_matmul_kernel(weights.packing, tile_rows);
-  const int share_bytes = keeps_own_share(tile_rows) ? max_share_rows(tile_rows) * kTileRows * sizeof(float) : 0;
-  queue.launch(name, kernel.function, grid, kernel.threads, ring_bytes(matmul, tile_rows) + share_bytes, matmul,
-               map_rows(matmul.x, matmul.box_rows));
+  if (tiling.kernels == Kernels::kSm80) return launch_sm80(queue, name, matmul, tiling.tile_rows);
+  launch_sm90(queue, name, matmul, tiling.tile_rows, tiling.kernels == Kernels::kSm90Fp8);
 }
 
-}  // namespace
-
-bool is_aligned_operand(const Rows& x) {
-  return x.element == Element::kBf16 && reinterpret_cast<uintptr_t>(x.data) % 16 == 0 && x.stride % 8 == 0;
+void multiply_sections(Queue& queue, const Matmul& op, bool is_head) {
+  if (op.x.count == 0) return;
+  STRETTO_CHECK(op.out.width == op.weights->outputs());
+  int first_output = 0;
+  for (const PackedWeights& section : static_cast<const DeviceMatrix&>(*op.weights).sections()) {
+    const PackedMatrix& weights = section.matrix;
+    const Kernels kernels = choose_kernels(queue.device(), weights, /*may_round_rows=*/!is_head);
+    const Tiling tiling = choose_tiling(queue.device(), kernels, weights, op.x.count);
+    launch_matmul(queue,
+                  is_head         ? "head matmul"
+                  : weights.gated ? "gated matmul"
+                                  : "matmul",
+                  {.weights = weights,
+                   .x = op.x,
+                   .out = op.out.columns(first_output, weights.outputs),
+                   .row_tiles = ceil_div(op.x.count, tiling.tile_rows),
+                   .scale = op.scale,
+                   .accumulate = op.accumulate},
+                  tiling);
+    first_output += weights.outputs;
+  }
 }
 
+// PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
 int choose_splits(const Device& device, const PackedMatrix& weights) {
   const int filling = device.sm_count / weights.tiles;
   const int worthwhile = std::max(filling / 2, ceil_div(weights.blocks, kShortSplitBlocks));
@@ -175,39 +273,61 @@ int choose_splits(const Device& device, const PackedMatrix& weights) {
   return std::clamp(wanted, 1, filling / 2 == kMaxSplits - 1 ? kMaxSplits - 1 : kMaxSplits);
 }
 
+// Cuts a source wherever its packing changes. A gate's rows alternate with its values', so a gated one stays whole.
+std::vector<MatrixSource> cut_into_sections(const MatrixSource& source) {
+  if (!source.gate_parts.empty()) return {source};
+  std::vector<MatrixSource> sections;
+  for (const WeightView& part : source.parts) {
+    if (sections.empty() || packing_of(sections.back().parts.back()) != packing_of(part)) sections.emplace_back();
+    sections.back().parts.push_back(part);
+  }
+  return sections;
+}
+
+}  // namespace
+
+bool is_aligned_operand(const Rows& x) {
+  return x.element == Element::kBf16 && reinterpret_cast<uintptr_t>(x.data) % 16 == 0 && x.stride % 8 == 0;
+}
+
 std::unique_ptr<Matrix> load_matrix(Queue& queue, const MatrixSource& source) {
-  const MatrixSource* const sources[] = {&source};
-  PackedWeights weights = repack(queue, sources);
-  weights.matrix.splits = choose_splits(queue.device(), weights.matrix);
-  return std::make_unique<DeviceMatrix>(std::move(weights));
+  STRETTO_CHECK(!source.parts.empty());
+  std::vector<PackedWeights> sections;
+  int outputs = 0;
+  for (const MatrixSource& section : cut_into_sections(source)) {
+    const MatrixSource* const sources[] = {&section};
+    PackedMatrix& matrix = sections.emplace_back(repack(queue, sources)).matrix;
+    matrix.splits = choose_splits(queue.device(), matrix);
+    outputs += matrix.outputs;
+  }
+  return std::make_unique<DeviceMatrix>(outputs, std::move(sections));
 }
 
-void matmul(Queue& queue, const Matmul& op) {
-  if (op.x.count == 0) return;
-  const PackedMatrix& weights = packed(*op.weights);
-  const Tiling tiling = choose_tiling(queue.device(), weights, op.x.count);
-  launch_matmul(queue, weights.gated ? "gated matmul" : "matmul",
-                {.weights = weights,
-                 .x = op.x,
-                 .out = op.out,
-                 .row_tiles = ceil_div(op.x.count, tiling.tile_rows),
-                 .scale = op.scale,
-                 .accumulate = op.accumulate,
-                 .split_k = tiling.split_k},
-                tiling.tile_rows);
+const PackedMatrix& packed(const Matrix& matrix) {
+  const std::vector<PackedWeights>& sections = static_cast<const DeviceMatrix&>(matrix).sections();
+  STRETTO_CHECK(sections.size() == 1);
+  return sections.front().matrix;
 }
 
-int group_rows(const Device& device, int typical_rows) {
-  const std::span<const int> choices = tile_row_choices(device);
+void matmul(Queue& queue, const Matmul& op) { multiply_sections(queue, op, /*is_head=*/false); }
+
+void head_matmul(Queue& queue, const Matmul& op) { multiply_sections(queue, op, /*is_head=*/true); }
+
+int group_rows(const Device& device, const PackedMatrix& gate_up, const PackedMatrix& down, int typical_rows) {
   // A little room above the mean spares most matrices a second group.
-  const auto roomy = std::ranges::lower_bound(choices, typical_rows + std::max(typical_rows / 4, 6));
+  const int wanted = typical_rows + std::max(typical_rows / 4, 6);
+  const std::span<const int> choices = tile_row_choices(choose_kernels(device, gate_up));
+  const std::span<const int> down_choices = tile_row_choices(choose_kernels(device, down));
+  const auto roomy = std::ranges::find_if(
+      choices, [&](int rows) { return rows >= wanted && std::ranges::binary_search(down_choices, rows); });
   return roomy == choices.end() ? choices.back() : *roomy;
 }
 
 void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out) {
   STRETTO_CHECK(bank.splits == 1);
   launch_matmul(queue, bank.gated ? "experts gated matmul" : "experts matmul",
-                {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity}, groups.max_rows);
+                {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity},
+                {choose_kernels(queue.device(), bank), groups.max_rows});
 }
 
 }  // namespace stretto::cuda

@@ -12,12 +12,13 @@ namespace stretto::cuda {
 // Whether matmuls can read `x`.
 bool is_aligned_operand(const Rows& x);
 
-// PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
-int choose_splits(const Device& device, const PackedMatrix& weights);
-
 std::unique_ptr<Matrix> load_matrix(Queue& queue, const MatrixSource& source);
 
 void matmul(Queue& queue, const Matmul& op);
+
+// The matmul of a head. Its rows stay in BF16 even with FP8 activations, since their rounding would go straight into
+// the logits.
+void head_matmul(Queue& queue, const Matmul& op);
 
 // Some rows that are multiplied with one matrix of a bank.
 struct RowGroup {
@@ -36,7 +37,7 @@ struct RowGroups {
 };
 
 // The limit on a group's rows that suits matrices that get about `typical_rows` each.
-int group_rows(const Device& device, int typical_rows);
+int group_rows(const Device& device, const PackedMatrix& gate_up, const PackedMatrix& down, int typical_rows);
 
 void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out);
 

@@ -4,99 +4,212 @@
 namespace stretto::cuda {
 namespace {
 
-template <int kRows>
-__device__ void copy_stage(const MatmulParams& matmul, const Item& item, int block, uint32_t stage) {
-  const PackedMatrix& weights = matmul.weights;
-  const std::byte* from = block_data(weights, item.tile, block);
-  for (int offset = threadIdx.x * 16; offset < weights.block_bytes; offset += kTileThreads * 16) {
-    copy_async(stage + offset, from + offset);
-  }
-  // Rows past the item's keep what was there: their sums are never stored.
-  const uint32_t x_stage = stage + weight_stage_bytes(weights.block_bytes);
-  const int chunk = threadIdx.x % 8;
-  const int column = block * kBlockColumns + chunk * 8;
-  const int bytes = 2 * max(0, min(8, weights.inputs - column));
-  for (int row = threadIdx.x / 8; row < item.rows; row += kTileThreads / 8) {
-    const uint16_t* x = row_of<uint16_t>(matmul.x, item.first_row + row);
-    copy_async(x_stage + swizzled(row, chunk), bytes > 0 ? x + column : x, bytes);
-  }
-}
+// In a wide tile, reading all of x for only 16 weight rows would leave each warp waiting for shared memory. So two
+// neighbouring warps each take half of the rows of x with the weight rows of both, and trade sums at a split's end.
+constexpr bool pairs_warps(int tile_rows) { return tile_rows > kMaxNarrowRows; }
 
-template <Packing kPacking>
-__device__ void load_operands(const PackedMatrix& weights, uint32_t block, Operands& operands) {
+// The ring of stages. Its copies run ahead through all of this thread block's items, so that the next item's weights
+// arrive while this one's outputs are stored.
+template <Packing kPacking, int kRows>
+class Ring {
+ public:
+  static constexpr int kStageBlocks = sm80_stage_blocks(kPacking, kRows);
+
+  __device__ Ring(const MatmulParams& matmul, int items, uint32_t shared)
+      : matmul_(matmul), items_(items), first_(shared), written_(shared) {
+    start_item();
+#pragma unroll 1
+    for (int i = 1; i < matmul.stages; ++i) request();
+  }
+
+  // Waits for the next stage and returns its address. It stays valid until the next call.
+  __device__ uint32_t next() {
+    static_assert(kSm80MaxStages == kMinStages + 1);
+    if (matmul_.stages == kMinStages) await_copies<kMinStages - 2>();
+    await_copies<kSm80MaxStages - 2>();
+    __syncthreads();
+    request();
+    return written_;  // The stage that is refilled next is the oldest.
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kTileThreads / 8;
+
+  __device__ void start_item() {
+    if (index_ >= items_) return;
+    const Item item = find_item<kRows>(matmul_, index_);
+    block_ = matmul_.split_starts[item.first_split];
+    end_ = matmul_.split_starts[item.end_split];
+    weights_ = block_data(matmul_.weights, item.tile, block_) + threadIdx.x * 16;
+    x_ = row_of<uint16_t>(matmul_.x, item.first_row + threadIdx.x / 8);
+    rows_ = item.rows - threadIdx.x / 8;
+  }
+
+  // A block past the matrix's end arrives as zeros. Rows past the item's keep what was there: their sums are never
+  // stored.
+  __device__ void copy_block(int place) {
+    const PackedMatrix& weights = matmul_.weights;
+    const bool exists = place == 0 || block_ < end_;
+    const std::byte* from = exists ? weights_ : weights_ - weights.block_bytes;
+    const uint32_t to = written_ + place * weights.block_bytes + threadIdx.x * 16;
+#pragma unroll
+    for (int at = 0; at < code_bytes(kPacking); at += kCodePlaneBytes) copy_async(to + at, from + at, exists ? 16 : 0);
+    if (threadIdx.x * 16 < weights.scale_words * kScalePlaneBytes) {
+      copy_async(to + code_bytes(kPacking), from + code_bytes(kPacking), exists ? 16 : 0);
+    }
+    const int column = block_ * kBlockColumns + threadIdx.x % 8 * 8;
+    const int bytes = 2 * max(0, min(8, weights.inputs - column));
+    const uint16_t* x = bytes > 0 ? x_ + column : x_;
+    const uint32_t x_to =
+        written_ + matmul_.x_offset + place * kRows * kRowBytes + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowsAtOnce) {
+      if (row < rows_) copy_async(x_to + row * kRowBytes, x + static_cast<int64_t>(row) * matmul_.x.stride, bytes);
+    }
+    weights_ += weights.block_bytes;
+    ++block_;
+  }
+
+  __device__ void request() {
+    if (index_ < items_) {
+#pragma unroll
+      for (int place = 0; place < kStageBlocks; ++place) copy_block(place);
+      if (block_ >= end_) {
+        index_ += gridDim.x;
+        start_item();
+      }
+    }
+    commit_copies();
+    written_ += matmul_.stage_bytes;
+    if (written_ == first_ + matmul_.stages * matmul_.stage_bytes) written_ = first_;
+  }
+
+  const MatmulParams& matmul_;
+  int items_;
+  uint32_t first_;
+  uint32_t written_;        // The stage of the next request.
+  int index_ = blockIdx.x;  // The item and the block of weights of the next request.
+  int block_ = 0;
+  int end_ = 0;
+  const std::byte* weights_ = nullptr;  // These three are this thread's part.
+  const uint16_t* x_ = nullptr;
+  int rows_ = 0;
+};
+
+// The operands that belong to `thread`.
+template <Packing kPacking, bool kF16Scales>
+__device__ __forceinline__ void load_operands(const PackedMatrix& weights, uint32_t block, unsigned thread,
+                                              Operands& operands) {
   if constexpr (kPacking == Packing::kBf16) {
-    const int row = threadIdx.x / kWarpSize * 16 + threadIdx.x % 16;
+    const int row = thread / kWarpSize * 16 + thread % 16;
 #pragma unroll
     for (int step = 0; step < kBlockSteps; ++step) {
-      load_matrices(operands[step], block + swizzled(row, 2 * step + threadIdx.x % kWarpSize / 16));
+      load_matrices(operands[step], block + swizzled(row, 2 * step + thread % kWarpSize / 16));
     }
-  } else if (is_affine(kPacking) && weights.f16_scales) {
-    Codes<kPacking>(weights, block).template decode<true>(operands);
   } else {
-    Codes<kPacking>(weights, block).template decode<false>(operands);
+    Codes<kPacking>(weights, block, thread).template decode<kF16Scales>(operands);
   }
 }
 
-template <Packing kPacking, int kRows>
-__device__ void multiply_stage(const PackedMatrix& weights, uint32_t stage, Sums<kRows>& sums) {
-  Operands operands;
-  load_operands<kPacking>(weights, stage, operands);
-  const uint32_t x_stage = stage + weight_stage_bytes(weights.block_bytes);
+__device__ bool is_second_of_pair() { return threadIdx.x / kWarpSize % 2 == 1; }
+
+// With paired warps, the first half of `sums` is for this warp's weight rows and the second for its neighbour's.
+template <Packing kPacking, bool kF16Scales, int kRows>
+__device__ __forceinline__ void multiply_block(const PackedMatrix& weights, uint32_t block, uint32_t x,
+                                               Sums<kRows>& sums) {
+  constexpr int kWarps = pairs_warps(kRows) ? 2 : 1;
+  constexpr int kRuns = kRows / 8 / kWarps;
+  Operands operands[kWarps];
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    load_operands<kPacking, kF16Scales>(weights, block, threadIdx.x ^ warp * kWarpSize, operands[warp]);
+  }
+  if (pairs_warps(kRows) && is_second_of_pair()) x += kRows / 2 * kRowBytes;
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
-  for (int step = 0; step < kBlockSteps; ++step) {
+  for (int first = 0; first < kBlockSteps; first += 2) {
+    uint32_t rows[kRuns][4];
 #pragma unroll
-    for (int j = 0; j < kRows / 8; j += 2) {
-      uint32_t x[4];
-      load_matrices(x, x_stage + 8 * j * kRowBytes + swizzled(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-      mma(sums[j], operands[step], x[0], x[1]);
-      mma(sums[j + 1], operands[step], x[2], x[3]);
+    for (int j = 0; j < kRuns; ++j) {
+      load_matrices(rows[j], x + 8 * j * kRowBytes + swizzled(lane % 8, 2 * first + lane / 8));
+    }
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+#pragma unroll
+      for (int j = 0; j < kRows / 8; ++j) {
+        mma(sums[j], operands[j / kRuns][first + step], rows[j % kRuns][2 * step], rows[j % kRuns][2 * step + 1]);
+      }
     }
   }
 }
 
+// Leaves each warp of a pair with its own weight rows' sums for all rows. `room` is a stage's rows of x, which hold
+// half of what is traded.
+template <int kRows>
+__device__ __forceinline__ void trade_sums(uint32_t room, Sums<kRows>& sums) {
+  constexpr int kHalf = kRows / 16;
+  static_assert(kHalf % 2 == 0);
+#pragma unroll
+  for (int first = kHalf; first < 2 * kHalf; first += kHalf / 2) {
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kHalf / 2; ++j) store_shared(room + (j * kTileThreads + threadIdx.x) * 16, sums[first + j]);
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kHalf / 2; ++j) {
+      load_shared(room + (j * kTileThreads + (threadIdx.x ^ kWarpSize)) * 16, sums[first + j]);
+    }
+  }
+  for_each_sum<kRows / 2>([&](int j, int i) {
+    const float own = sums[j][i];
+    const float traded = sums[kHalf + j][i];
+    sums[j][i] = is_second_of_pair() ? traded : own;
+    sums[kHalf + j][i] = is_second_of_pair() ? own : traded;
+  });
+}
+
+template <Packing kPacking, bool kF16Scales, int kRows>
+__device__ __forceinline__ void multiply_split(const MatmulParams& matmul, Ring<kPacking, kRows>& ring, int blocks,
+                                               Sums<kRows>& sums) {
+  constexpr int kStageBlocks = Ring<kPacking, kRows>::kStageBlocks;
+  uint32_t stage = 0;
+#pragma unroll 1
+  for (; blocks > 0; blocks -= kStageBlocks) {
+    stage = ring.next();
+#pragma unroll
+    for (int place = 0; place < kStageBlocks; ++place) {
+      multiply_block<kPacking, kF16Scales, kRows>(matmul.weights, stage + place * matmul.weights.block_bytes,
+                                                  stage + matmul.x_offset + place * kRows * kRowBytes, sums);
+    }
+  }
+  if constexpr (pairs_warps(kRows)) trade_sums<kRows>(stage + matmul.x_offset, sums);
+}
+
 template <Packing kPacking, int kRows>
-__global__ void __launch_bounds__(kTileThreads) matmul_kernel(const __grid_constant__ MatmulParams matmul) {
+__global__ void __launch_bounds__(kTileThreads, pairs_warps(kRows) ? 1 : 2)
+    matmul_kernel(const __grid_constant__ MatmulParams matmul) {
   extern __shared__ __align__(1024) std::byte shared[];
-  constexpr int kStages = sm80_stages(kRows);
   begin_kernel();
-  const PackedMatrix& weights = matmul.weights;
-  const auto stage = [&](int block) {
-    return shared_address(shared) + block % kStages * stage_bytes(weights.block_bytes, kRows);
-  };
   const int items = count_items(matmul);
+  Ring<kPacking, kRows> ring(matmul, items, shared_address(shared));
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = find_item<kRows>(matmul, index);
-    const int end = split_start(weights, item.end_split);
-    const auto fetch = [&](int block) {
-      if (block < end) copy_stage<kRows>(matmul, item, block, stage(block));
-      commit_copies();
-    };
-    int block = split_start(weights, item.first_split);
-#pragma unroll 1
-    for (int i = 0; i < kStages - 1; ++i) fetch(block + i);
-    run_item<kRows>(matmul, item, [&](int blocks, Sums<kRows>& sums) {
-#pragma unroll 1
-      for (; blocks > 0; --blocks, ++block) {
-        await_copies<kStages - 2>();
-        __syncthreads();
-        fetch(block + kStages - 1);
-        multiply_stage<kPacking, kRows>(weights, stage(block), sums);
+    run_item<kRows>(matmul, find_item<kRows>(matmul, index), [&](int blocks, Sums<kRows>& sums) {
+      if (has_f16_scales<kPacking>(matmul.weights)) {
+        multiply_split<kPacking, true, kRows>(matmul, ring, blocks, sums);
+      } else {
+        multiply_split<kPacking, false, kRows>(matmul, ring, blocks, sums);
       }
     });
-    __syncthreads();
   }
 }
 
 }  // namespace
 
 MatmulKernel<MatmulParams> sm80_matmul_kernel(Packing packing, int tile_rows) {
-  return with_packing(packing, [&]<Packing kPacking>() -> MatmulKernel<MatmulParams> {
-    switch (tile_rows) {
-      case 16: return {matmul_kernel<kPacking, 16>, kTileThreads};
-      case 32: return {matmul_kernel<kPacking, 32>, kTileThreads};
-      default: return {matmul_kernel<kPacking, 128>, kTileThreads};
-    }
+  return with_packing(packing, [&]<Packing kPacking>() {
+    return with_tile_rows<kSm80TileRows>(tile_rows, [&]<int kRows>() {
+      return MatmulKernel<MatmulParams>{matmul_kernel<kPacking, kRows>, kTileThreads};
+    });
   });
 }
 

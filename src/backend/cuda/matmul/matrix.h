@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "backend/buffer.h"
 #include "backend/ops.h"
@@ -16,8 +17,28 @@ namespace stretto::cuda {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kBlockColumns = 64;
+inline constexpr int kFp8GroupColumns = 128;
 
-enum class Packing : uint8_t { kBf16, kFp8, kAffine4, kAffine8, kNvfp4 };
+enum class Packing : uint8_t {
+  kBf16,
+  kFp8,       // One scale for each row.
+  kBlockFp8,  // One scale for each 128 columns of a row.
+  kAffine4,   // A scale and a bias for each 32 or 64 columns.
+  kAffine8,
+  kAffine8By16,  // A scale and a bias for each 16 columns, always in F16.
+  kNvfp4,
+};
+
+constexpr bool is_fp8(Packing packing) { return packing == Packing::kFp8 || packing == Packing::kBlockFp8; }
+
+constexpr bool is_affine(Packing packing) {
+  return packing == Packing::kAffine4 || packing == Packing::kAffine8 || packing == Packing::kAffine8By16;
+}
+
+constexpr int code_bits(Packing packing) {
+  if (packing == Packing::kBf16) return 16;
+  return packing == Packing::kAffine4 || packing == Packing::kNvfp4 ? 4 : 8;
+}
 
 // What a kernel needs to know of a matrix, or of several of one shape that follow one another.
 struct PackedMatrix {
@@ -42,18 +63,24 @@ struct PackedWeights {
   size_t bytes = 0;
 };
 
+// Stacked parts of different formats are packed apart, so that none is widened. Each section has its own launch.
 class DeviceMatrix final : public Matrix {
  public:
-  explicit DeviceMatrix(PackedWeights weights)
-      : Matrix(weights.matrix.outputs, weights.matrix.inputs), weights_(std::move(weights)) {}
+  DeviceMatrix(int outputs, std::vector<PackedWeights> sections)
+      : Matrix(outputs, sections.front().matrix.inputs), sections_(std::move(sections)) {}
 
-  size_t bytes() const override { return weights_.bytes; }
-  const PackedMatrix& packed() const { return weights_.matrix; }
+  size_t bytes() const override {
+    size_t total = 0;
+    for (const PackedWeights& section : sections_) total += section.bytes;
+    return total;
+  }
+  const std::vector<PackedWeights>& sections() const { return sections_; }
 
  private:
-  PackedWeights weights_;
+  std::vector<PackedWeights> sections_;
 };
 
-inline const PackedMatrix& packed(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix).packed(); }
+// The weights of a matrix of one format, as embedding tables and heads are.
+const PackedMatrix& packed(const Matrix& matrix);
 
 }  // namespace stretto::cuda

@@ -85,6 +85,10 @@ __device__ uint32_t scale_word(const Piece& piece, const PackedMatrix& matrix, i
                      ldexpf(next, kE2m1Exponent - kDeferredExponent));
   }
   const float scale = read_scale(piece, row, column);
+  if (matrix.packing == Packing::kBlockFp8) {
+    const float raised = ldexpf(scale, kE4m3Exponent - kDeferredExponent);
+    return pack_bf16(raised, raised - low_bf16(to_bf16(raised)));
+  }
   const float bias = read_bias(piece, row, column);
   if (matrix.f16_scales) return __half_as_ushort(__float2half(scale)) | __half_as_ushort(__float2half(bias)) << 16;
   const int code_shift = matrix.packing == Packing::kAffine4 && odd_row ? 4 : 0;
@@ -120,7 +124,7 @@ __global__ void repack_kernel(Piece piece, PackedMatrix matrix, std::byte* data,
   atomicOr(reinterpret_cast<uint32_t*>(block + word / 4 * kCodePlaneBytes) + (row / 2 * 4 + lane) * 4 + word % 4, bits);
 
   if (matrix.scale_words > 0 && column % (kBlockColumns / matrix.scale_words) == 0) {
-    std::byte* plane = block + code_bytes(matrix.packing) + chunk / 4 * kScalePlaneBytes;
+    std::byte* plane = block + code_bytes(matrix.packing) + chunk * matrix.scale_words / 8 * kScalePlaneBytes;
     reinterpret_cast<uint32_t*>(plane)[row] = scale_word(piece, matrix, source_row, column, row % 2 == 1);
   }
   if (column == 0) {
@@ -130,16 +134,12 @@ __global__ void repack_kernel(Piece piece, PackedMatrix matrix, std::byte* data,
   }
 }
 
-// Groups that the kernels have no layout for are expanded.
-Packing packing_of(const WeightView& view) {
-  const bool half_blocks = view.group_size % (kBlockColumns / 2) == 0;
-  switch (view.format) {
-    case WeightFormat::kAffine4: return half_blocks ? Packing::kAffine4 : Packing::kBf16;
-    case WeightFormat::kAffine8: return half_blocks ? Packing::kAffine8 : Packing::kBf16;
-    case WeightFormat::kFp8: return Packing::kFp8;
-    case WeightFormat::kNvfp4: return Packing::kNvfp4;
-    default: return Packing::kBf16;
-  }
+// The narrowest packing that holds both.
+Packing common_packing(Packing a, Packing b) {
+  if (a == b) return a;
+  if (is_fp8(a) && is_fp8(b)) return Packing::kBlockFp8;
+  if (!is_affine(a) || !is_affine(b)) return Packing::kBf16;
+  return a == Packing::kAffine8By16 || b == Packing::kAffine8By16 ? Packing::kAffine8By16 : Packing::kAffine8;
 }
 
 int count_rows(const std::vector<WeightView>& views) {
@@ -165,14 +165,17 @@ PackedMatrix plan_layout(std::span<const MatrixSource* const> sources) {
         STRETTO_CHECK(view.cols == matrix.inputs);
         matrix.f16_scales |= is_affine(packing_of(view)) && view.scale_type != FloatType::kBf16;
         whole_block_groups &= view.group_size % kBlockColumns == 0;
-        if (const Packing packing = packing_of(view); packing != matrix.packing) {
-          matrix.packing = is_affine(packing) && is_affine(matrix.packing) ? Packing::kAffine8 : Packing::kBf16;
-        }
+        matrix.packing = common_packing(matrix.packing, packing_of(view));
       }
     }
   }
   if (is_affine(matrix.packing)) matrix.scale_words = whole_block_groups ? 1 : 2;
   if (matrix.packing == Packing::kNvfp4) matrix.scale_words = 2;
+  if (matrix.packing == Packing::kBlockFp8) matrix.scale_words = 1;
+  if (matrix.packing == Packing::kAffine8By16) {
+    matrix.scale_words = kBlockSteps;
+    matrix.f16_scales = true;
+  }
   matrix.tiles = ceil_div(matrix.outputs * (matrix.gated ? 2 : 1), kTileRows);
   matrix.blocks = ceil_div(matrix.inputs, kBlockColumns);
   matrix.block_bytes = code_bytes(matrix.packing) + matrix.scale_words * kScalePlaneBytes;
@@ -190,7 +193,7 @@ ByteRows upload_rows(Queue& queue, Workspace& workspace, const ByteRows& plane, 
 void repack_view(Queue& queue, const WeightView& view, const PackedMatrix& matrix, int first_row) {
   const bool affine = view.format == WeightFormat::kAffine4 || view.format == WeightFormat::kAffine8;
   const bool scaled = is_quantized(view.format);
-  const int group_size = scaled && view.format != WeightFormat::kFp8 ? view.group_size : view.cols;
+  const int group_size = scaled ? view.group_size : view.cols;
   const size_t scale_bytes = ceil_div(view.cols, group_size) * float_bytes(view.scale_type);
   const size_t value_bytes = ceil_div(view.cols * value_bits(view.format), 8);
   const int row_step = matrix.gated ? 2 : 1;
@@ -215,6 +218,21 @@ void repack_view(Queue& queue, const WeightView& view, const PackedMatrix& matri
 }
 
 }  // namespace
+
+// Groups that the kernels have no layout for are expanded to BF16.
+Packing packing_of(const WeightView& view) {
+  switch (view.format) {
+    case WeightFormat::kAffine4:
+    case WeightFormat::kAffine8:
+      if (view.group_size % 32 != 0) return view.group_size % 16 == 0 ? Packing::kAffine8By16 : Packing::kBf16;
+      return view.format == WeightFormat::kAffine4 ? Packing::kAffine4 : Packing::kAffine8;
+    case WeightFormat::kFp8:
+      if (view.group_size >= view.cols) return Packing::kFp8;
+      return view.group_size % kFp8GroupColumns == 0 ? Packing::kBlockFp8 : Packing::kBf16;
+    case WeightFormat::kNvfp4: return Packing::kNvfp4;
+    default: return Packing::kBf16;
+  }
+}
 
 PackedWeights repack(Queue& queue, std::span<const MatrixSource* const> sources) {
   PackedWeights weights{.matrix = plan_layout(sources)};

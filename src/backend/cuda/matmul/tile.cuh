@@ -41,10 +41,6 @@ __device__ __forceinline__ Item find_item(const MatmulParams& matmul, int index)
   return {pair / matmul.row_tiles, first_row, rows, first_split, matmul.split_k ? first_split + 1 : weights.splits};
 }
 
-__device__ __forceinline__ int split_start(const PackedMatrix& weights, int split) {
-  return split * weights.blocks / weights.splits;
-}
-
 __device__ __forceinline__ const std::byte* block_data(const PackedMatrix& weights, int tile, int block) {
   return weights.data + (static_cast<int64_t>(tile) * weights.blocks + block) * weights.block_bytes;
 }
@@ -253,9 +249,9 @@ __device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item 
   const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.weights.splits);
   const int first_run = item.first_split * share_runs;
   OwnShare own;
-  if constexpr (keeps_own_share(kRows)) {
+  if (keeps_own_share(kRows) && matmul.share_offset > 0) {
     extern __shared__ __align__(1024) std::byte shared[];
-    own = {reinterpret_cast<uint4*>(shared + ring_bytes(matmul, kRows)) + threadIdx.x, first_run,
+    own = {reinterpret_cast<uint4*>(shared + matmul.share_offset) + threadIdx.x, first_run,
            static_cast<unsigned>(share_runs), item.first_split};
   }
   send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(matmul, blockIdx.x), own);
@@ -279,7 +275,7 @@ __device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item&
   Sums<kRows> totals = {};
   for (int split = item.first_split;; ++split) {
     for_each_sum<kRows>([&](int j, int i) { sums[j][i] = 0; });
-    multiply(split_start(weights, split + 1) - split_start(weights, split), sums);
+    multiply(matmul.split_starts[split + 1] - matmul.split_starts[split], sums);
     if constexpr (holds_totals(kRows)) {
       for_each_sum<kRows>([&](int j, int i) { totals[j][i] = sums[j][i] += totals[j][i]; });
     } else if (split > item.first_split) {

@@ -31,13 +31,6 @@ inline constexpr int kDeferredExponent = 24;
 inline constexpr int kIntegerExponent = 133;  // The bits of an integer below 256 are that integer * 2^-133.
 inline constexpr int kE2m1Exponent = 126;
 
-constexpr int code_bits(Packing packing) {
-  if (packing == Packing::kBf16) return 16;
-  return packing == Packing::kFp8 || packing == Packing::kAffine8 ? 8 : 4;
-}
-
-constexpr bool is_affine(Packing packing) { return packing == Packing::kAffine4 || packing == Packing::kAffine8; }
-
 constexpr int code_bytes(Packing packing) { return kTileRows * kBlockColumns * code_bits(packing) / 8; }
 
 // Where the 16 bytes `chunk` of a row of BF16 lie, among rows of kRowBytes.
@@ -46,13 +39,10 @@ __device__ __forceinline__ int swizzled(int row, int chunk) { return row * kRowB
 // Where a tile's row stands in the A operands.
 __device__ __forceinline__ int operand_row(int row) { return row / 16 * 16 + row % 2 * 8 + row % 16 / 2; }
 
-__device__ __forceinline__ uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  return result;
+template <Packing kPacking>
+__device__ __forceinline__ bool has_f16_scales(const PackedMatrix& matrix) {
+  return kPacking == Packing::kAffine8By16 || (is_affine(kPacking) && matrix.f16_scales);
 }
-
-__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) { return fma_bf16(a, b, 0x80008000); }
 
 // Written as moves of halves, these two fold into the instruction that uses them.
 __device__ __forceinline__ uint32_t both_low(uint32_t pair) {
@@ -82,15 +72,17 @@ __device__ __forceinline__ uint32_t scale_integers(uint32_t codes, uint32_t scal
 // Register `index` of the A operand of `step`: two neighbouring columns of row index % 2, in the step's half index / 2.
 // With 8 bits, `codes` is the thread's word 2 * step + index / 2, a byte for each value in turn. With 4 bits it is
 // word `step`, with nibble `index` of each half for the two values. `scales` is the row's word for this step: a
-// scale and a bias, or for kNvfp4 the scales of an even and an odd step.
+// scale and a bias; for kNvfp4 the scales of an even and an odd step; for kBlockFp8 two terms that add up to the scale,
+// which one BF16 would round.
 template <Packing kPacking, bool kF16Scales>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales, int step, int index) {
   if constexpr (kPacking == Packing::kFp8) {
     constexpr uint32_t kTwoTo120 = 0x7B807B80;
-    uint32_t extended;  // Each byte's sign fills the byte above it.
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(index % 2 == 0 ? 0x9180 : 0xB3A2));
-    return multiply_bf16(extended << 4 & 0x87F087F0, kTwoTo120);
-  } else if constexpr (kPacking == Packing::kAffine8) {
+    return multiply_bf16(spread_e4m3(codes, index % 2), kTwoTo120);
+  } else if constexpr (kPacking == Packing::kBlockFp8) {
+    const uint32_t bits = spread_e4m3(codes, index % 2);
+    return fma_bf16(bits, both_low(scales), multiply_bf16(bits, both_high(scales)));
+  } else if constexpr (kPacking == Packing::kAffine8 || kPacking == Packing::kAffine8By16) {
     return scale_integers<kF16Scales, 0>(__byte_perm(codes, 0, index % 2 == 0 ? 0x4140 : 0x4342), scales);
   } else if constexpr (kPacking == Packing::kAffine4) {
     const uint32_t bytes = codes >> index / 2 * 8;
@@ -109,25 +101,29 @@ using Operands = uint32_t[kBlockSteps][4];
 // A thread's share of a quantized block.
 template <Packing kPacking>
 struct Codes {
+  // The most groups of columns that a block can have. If it has one where it could have two, that one is read twice.
+  static constexpr int kGroups = kPacking == Packing::kAffine8By16 ? 4 : is_fp8(kPacking) ? 1 : 2;
+
   uint32_t words[code_bits(kPacking)];
-  uint32_t scales[2][2] = {};  // For each half of the block and each of the thread's rows.
+  uint32_t scales[kGroups][2] = {};  // For each of the thread's rows.
 
   // `block` is an address in shared memory.
-  __device__ Codes(const PackedMatrix& matrix, uint32_t block) {
+  __device__ Codes(const PackedMatrix& matrix, uint32_t block, unsigned thread = threadIdx.x) {
 #pragma unroll
     for (int i = 0; i < code_bits(kPacking); i += 4) {
       asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                   : "r"(block + i / 4 * kCodePlaneBytes + threadIdx.x * 16)
+                   : "r"(block + i / 4 * kCodePlaneBytes + thread * 16)
                    : "memory");
     }
     if constexpr (kPacking != Packing::kFp8) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint32_t plane = block + code_bytes(kPacking) + half * (matrix.scale_words - 1) * kScalePlaneBytes;
+      for (int group = 0; group < kGroups; ++group) {
+        const int word = kGroups == 2 ? group * (matrix.scale_words - 1) : group;
+        const uint32_t plane = block + code_bytes(kPacking) + word * kScalePlaneBytes;
         asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
-                     : "=r"(scales[half][0]), "=r"(scales[half][1])
-                     : "r"(plane + threadIdx.x / 4 * 8)
+                     : "=r"(scales[group][0]), "=r"(scales[group][1])
+                     : "r"(plane + thread / 4 * 8)
                      : "memory");
       }
     }
@@ -140,7 +136,8 @@ struct Codes {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         const uint32_t word = words[code_bits(kPacking) == 4 ? step : 2 * step + index / 2];
-        operands[step][index] = decode_pair<kPacking, kF16Scales>(word, scales[step / 2][index % 2], step, index);
+        operands[step][index] =
+            decode_pair<kPacking, kF16Scales>(word, scales[step * kGroups / kBlockSteps][index % 2], step, index);
       }
     }
   }
@@ -159,7 +156,8 @@ class Chunk {
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) codes_[lane] = codes[lane * 4];
     if constexpr (kPacking != Packing::kFp8) {
-      const std::byte* plane = block + code_bytes(kPacking) + step / 2 * (matrix.scale_words - 1) * kScalePlaneBytes;
+      const std::byte* plane =
+          block + code_bytes(kPacking) + step * matrix.scale_words / kBlockSteps * kScalePlaneBytes;
       scales_ = reinterpret_cast<const uint32_t*>(plane)[row];
     }
   }
@@ -167,9 +165,8 @@ class Chunk {
   __device__ uint4 decode(const PackedMatrix& matrix, int row, int chunk) const {
     const int index = chunk % 2 * 2 + row % 2;
     const auto pair = [&](int lane) {
-      return is_affine(kPacking) && matrix.f16_scales
-                 ? decode_pair<kPacking, true>(codes_[lane], scales_, chunk / 2, index)
-                 : decode_pair<kPacking, false>(codes_[lane], scales_, chunk / 2, index);
+      return has_f16_scales<kPacking>(matrix) ? decode_pair<kPacking, true>(codes_[lane], scales_, chunk / 2, index)
+                                              : decode_pair<kPacking, false>(codes_[lane], scales_, chunk / 2, index);
     };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
@@ -195,6 +192,8 @@ __device__ __forceinline__ uint4 read_weights(const PackedMatrix& matrix, int ro
     case Packing::kFp8: return decode_chunk<Packing::kFp8>(matrix, block, row, chunk);
     case Packing::kAffine4: return decode_chunk<Packing::kAffine4>(matrix, block, row, chunk);
     case Packing::kAffine8: return decode_chunk<Packing::kAffine8>(matrix, block, row, chunk);
+    case Packing::kBlockFp8: return decode_chunk<Packing::kBlockFp8>(matrix, block, row, chunk);
+    case Packing::kAffine8By16: return decode_chunk<Packing::kAffine8By16>(matrix, block, row, chunk);
     case Packing::kNvfp4: return decode_chunk<Packing::kNvfp4>(matrix, block, row, chunk);
     default: return *reinterpret_cast<const uint4*>(block + swizzled(operand_row(row), chunk));
   }
@@ -211,6 +210,8 @@ auto with_packing(Packing packing, Visit visit) {
     case Packing::kFp8: return visit.template operator()<Packing::kFp8>();
     case Packing::kAffine4: return visit.template operator()<Packing::kAffine4>();
     case Packing::kAffine8: return visit.template operator()<Packing::kAffine8>();
+    case Packing::kBlockFp8: return visit.template operator()<Packing::kBlockFp8>();
+    case Packing::kAffine8By16: return visit.template operator()<Packing::kAffine8By16>();
     case Packing::kNvfp4: return visit.template operator()<Packing::kNvfp4>();
     default: return visit.template operator()<Packing::kBf16>();
   }

@@ -18,9 +18,12 @@ inline constexpr int kPortableSharedBytes = 99 * 1024;
 struct Device {
   std::string name;
   int sm_count = 0;
-  int shared_bytes = 0;    // The most for one block.
-  bool hopper = false;     // Whether to use sm_90a: wgmma, bulk copies and dependent launch.
-  bool racecheck = false;  // Whether to synchronize in the slower ways that compute-sanitizer's racecheck can follow.
+  int shared_bytes = 0;     // The most for one block.
+  int sm_shared_bytes = 0;  // For all the blocks on an SM.
+  bool hopper = false;      // Whether to use sm_90a: wgmma, bulk copies and dependent launch.
+  bool racecheck = false;   // Whether to synchronize in the slower ways that compute-sanitizer's racecheck can follow.
+  bool fp8_kv = false;      // Whether the KV cache holds FP8 rather than BF16.
+  bool fp8_activations = false;  // Whether matmuls with FP8 weights round their rows to FP8 too.
 };
 
 // Notes in `device` what the options choose, and refuses what it cannot do.

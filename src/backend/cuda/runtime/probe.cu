@@ -39,6 +39,7 @@ Device find_device(bool portable) {
   return {.name = properties.name,
           .sm_count = properties.multiProcessorCount,
           .shared_bytes = portable ? kPortableSharedBytes : static_cast<int>(properties.sharedMemPerBlockOptin),
+          .sm_shared_bytes = static_cast<int>(properties.sharedMemPerMultiprocessor),
           .hopper = hopper};
 }
 

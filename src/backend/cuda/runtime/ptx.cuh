@@ -41,6 +41,11 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int by
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same for 4 bytes.
+__device__ __forceinline__ void copy_word_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
 // What L2 should do with the lines of a copy.
 __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   uint64_t policy;
@@ -69,6 +74,39 @@ __device__ __forceinline__ void await_copies() {
 // Asks for the 128-byte line at `address`. It may come before `await_inputs`, since L2 never goes stale.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ uint4 load_shared(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
+}
+
+__device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, uint4 words) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
+}
+
+// The same for four of the tensor cores' sums.
+__device__ __forceinline__ void load_shared(uint32_t address, float (&sums)[4]) {
+  const uint4 words = load_shared(address);
+  sums[0] = __uint_as_float(words.x), sums[1] = __uint_as_float(words.y);
+  sums[2] = __uint_as_float(words.z), sums[3] = __uint_as_float(words.w);
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, const float (&sums)[4]) {
+  store_shared(address, uint4{__float_as_uint(sums[0]), __float_as_uint(sums[1]), __float_as_uint(sums[2]),
+                              __float_as_uint(sums[3])});
 }
 
 // Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
@@ -104,6 +142,24 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
 __device__ __forceinline__ uint16_t to_bf16(float value) { return static_cast<uint16_t>(pack_bf16(value, 0)); }
 __device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
+
+__device__ __forceinline__ uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) { return fma_bf16(a, b, 0x80008000); }
+
+inline constexpr float kLargestE4m3 = 448;
+inline constexpr int kE4m3Exponent = 120;
+
+// The first or second pair of the four FP8 codes in `codes`, as BF16 values that are 2^kE4m3Exponent times too small.
+__device__ __forceinline__ uint32_t spread_e4m3(uint32_t codes, int pair) {
+  uint32_t extended;  // Each byte's sign fills the byte above it.
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(pair == 0 ? 0x9180 : 0xB3A2));
+  return extended << 4 & 0x87F087F0;
+}
 
 // Within two units in the last place; exactly 1 at 0, and 0 below -126.
 __device__ __forceinline__ float exp2_fast(float x) {

@@ -26,6 +26,11 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives later, once all of this thread's earlier `copy_async` calls are done.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Arrives, and holds the phase open until copies have brought `bytes`.
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -75,9 +80,10 @@ __device__ __forceinline__ uint64_t describe_operand(uint32_t address, int step)
   return kLayout | ((address >> 4) + 2 * step);
 }
 
-// The same rows as a transposed operand: 16 of them, whose 64 columns are the outer dimension.
+// The same rows as a transposed operand: 16 of them, whose 64 columns are the outer dimension. Any
+// further columns follow in panels of 64 such rows.
 __device__ __forceinline__ uint64_t describe_transposed(uint32_t address, int step) {
-  return describe_operand(address + step * 16 * 128, 0) | (1024 >> 4) << 16;
+  return describe_operand(address + step * 16 * 128, 0) | (64 * 128 >> 4) << 16;
 }
 
 // Keeps the compiler from moving its own uses of the sums across this point.
@@ -89,56 +95,101 @@ __device__ __forceinline__ void pin(float (&sums)[kRuns][4]) {
   }
 }
 
+// The same for operands: they are all computed before the first wgmma starts.
+template <int kSteps>
+__device__ __forceinline__ void pin(uint32_t (&operands)[kSteps][4]) {
+#pragma unroll
+  for (uint32_t(&step)[4] : operands) asm volatile("" : "+r"(step[0]), "+r"(step[1]), "+r"(step[2]), "+r"(step[3]));
+}
+
 __device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void await_wgmma() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
-// wgmma(sums, a, b) starts sums[64, N] += a[64, 16] . b[N, 16]^T, with `a` described or in registers. Inline PTX needs
-// every register spelled out.
+// Waits until at most kPending of this warp's committed groups are unfinished.
+template <int kPending = 0>
+__device__ __forceinline__ void await_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// A warpgroup gives up registers, or takes those that others gave up, so that each of its threads has kRegisters.
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// wgmma(sums, a, b) starts sums[64, N] += a[64, 16] . b[N, 16]^T in BF16, with `a` described or in registers, and
+// wgmma_fp8 does the same for 32 columns of FP8. Without kAdd the sums start from zero. Inline PTX needs every register
+// spelled out.
 // clang-format off
 #define STRETTO_NAMES_8 "%0, %1, %2, %3"
 #define STRETTO_NAMES_16 STRETTO_NAMES_8 ", %4, %5, %6, %7"
-#define STRETTO_NAMES_32 STRETTO_NAMES_16 \
-  ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define STRETTO_NAMES_32 STRETTO_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STRETTO_NAMES_64 STRETTO_NAMES_32 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define STRETTO_NAMES_72 STRETTO_NAMES_64 ", %32, %33, %34, %35"
-#define STRETTO_NAMES_128 STRETTO_NAMES_64 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, " \
-  "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define STRETTO_NAMES_192 STRETTO_NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, " \
-  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define STRETTO_NAMES_256 STRETTO_NAMES_192 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
-  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define STRETTO_NAMES_88 STRETTO_NAMES_72 ", %36, %37, %38, %39, %40, %41, %42, %43"
+#define STRETTO_NAMES_96 STRETTO_NAMES_88 ", %44, %45, %46, %47"
+#define STRETTO_NAMES_112 STRETTO_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define STRETTO_NAMES_128 STRETTO_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define STRETTO_NAMES_136 STRETTO_NAMES_128 ", %64, %65, %66, %67"
+#define STRETTO_NAMES_168 STRETTO_NAMES_136 \
+  ", %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83"
+#define STRETTO_NAMES_192 STRETTO_NAMES_168 ", %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define STRETTO_NAMES_224 STRETTO_NAMES_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define STRETTO_NAMES_256 STRETTO_NAMES_224 \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define STRETTO_SUMS_8(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
 #define STRETTO_SUMS_16(j) STRETTO_SUMS_8(j), STRETTO_SUMS_8(j + 1)
 #define STRETTO_SUMS_32(j) STRETTO_SUMS_16(j), STRETTO_SUMS_16(j + 2)
 #define STRETTO_SUMS_64(j) STRETTO_SUMS_32(j), STRETTO_SUMS_32(j + 4)
 #define STRETTO_SUMS_72(j) STRETTO_SUMS_64(j), STRETTO_SUMS_8(j + 8)
+#define STRETTO_SUMS_88(j) STRETTO_SUMS_72(j), STRETTO_SUMS_16(j + 9)
+#define STRETTO_SUMS_96(j) STRETTO_SUMS_64(j), STRETTO_SUMS_32(j + 8)
+#define STRETTO_SUMS_112(j) STRETTO_SUMS_96(j), STRETTO_SUMS_16(j + 12)
 #define STRETTO_SUMS_128(j) STRETTO_SUMS_64(j), STRETTO_SUMS_64(j + 8)
+#define STRETTO_SUMS_136(j) STRETTO_SUMS_128(j), STRETTO_SUMS_8(j + 16)
+#define STRETTO_SUMS_168(j) STRETTO_SUMS_96(j), STRETTO_SUMS_72(j + 12)
 #define STRETTO_SUMS_192(j) STRETTO_SUMS_128(j), STRETTO_SUMS_64(j + 16)
+#define STRETTO_SUMS_224(j) STRETTO_SUMS_192(j), STRETTO_SUMS_32(j + 24)
 #define STRETTO_SUMS_256(j) STRETTO_SUMS_128(j), STRETTO_SUMS_128(j + 16)
-#define STRETTO_WGMMA(N, B, DESCRIBED_A, REGISTER_A)                                                       \
-  __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, "      \
-                 DESCRIBED_A ", " B ", 1, 1, 1, 0, 0;"                                                     \
-                 : STRETTO_SUMS_##N(0) : "l"(b), "l"(a));                                                  \
-  }                                                                                                        \
-  __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {     \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, {"     \
-                 REGISTER_A "}, " B ", 1, 1, 1, 0;"                                                        \
-                 : STRETTO_SUMS_##N(0) : "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));              \
+#define STRETTO_WGMMA(N, B, ADD, DESCRIBED_A, REGISTER_A)                                                       \
+  template <bool kAdd = true>                                                                                   \
+  __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], uint64_t a, uint64_t b) {                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, "           \
+                 DESCRIBED_A ", " B ", " ADD ", 1, 1, 0, 0;"                                                    \
+                 : STRETTO_SUMS_##N(0) : "l"(b), "n"(int{kAdd}), "l"(a));                                       \
+  }                                                                                                             \
+  __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, {"          \
+                 REGISTER_A "}, " B ", " ADD ", 1, 1, 0;"                                                       \
+                 : STRETTO_SUMS_##N(0) : "l"(b), "n"(1), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));           \
+  }                                                                                                             \
+  template <bool kAdd = true>                                                                                   \
+  __device__ __forceinline__ void wgmma_fp8(float (&sums)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" STRETTO_NAMES_##N "}, {"          \
+                 REGISTER_A "}, " B ", " ADD ", 1, 1;"                                                          \
+                 : STRETTO_SUMS_##N(0) : "l"(b), "n"(int{kAdd}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));   \
   }
-STRETTO_WGMMA(8, "%4", "%5", "%5, %6, %7, %8")
-STRETTO_WGMMA(16, "%8", "%9", "%9, %10, %11, %12")
-STRETTO_WGMMA(32, "%16", "%17", "%17, %18, %19, %20")
-STRETTO_WGMMA(64, "%32", "%33", "%33, %34, %35, %36")
-STRETTO_WGMMA(72, "%36", "%37", "%37, %38, %39, %40")
-STRETTO_WGMMA(128, "%64", "%65", "%65, %66, %67, %68")
-STRETTO_WGMMA(192, "%96", "%97", "%97, %98, %99, %100")
-STRETTO_WGMMA(256, "%128", "%129", "%129, %130, %131, %132")
+STRETTO_WGMMA(8, "%4", "%5", "%6", "%6, %7, %8, %9")
+STRETTO_WGMMA(16, "%8", "%9", "%10", "%10, %11, %12, %13")
+STRETTO_WGMMA(32, "%16", "%17", "%18", "%18, %19, %20, %21")
+STRETTO_WGMMA(64, "%32", "%33", "%34", "%34, %35, %36, %37")
+STRETTO_WGMMA(72, "%36", "%37", "%38", "%38, %39, %40, %41")
+STRETTO_WGMMA(88, "%44", "%45", "%46", "%46, %47, %48, %49")
+STRETTO_WGMMA(96, "%48", "%49", "%50", "%50, %51, %52, %53")
+STRETTO_WGMMA(112, "%56", "%57", "%58", "%58, %59, %60, %61")
+STRETTO_WGMMA(128, "%64", "%65", "%66", "%66, %67, %68, %69")
+STRETTO_WGMMA(136, "%68", "%69", "%70", "%70, %71, %72, %73")
+STRETTO_WGMMA(168, "%84", "%85", "%86", "%86, %87, %88, %89")
+STRETTO_WGMMA(192, "%96", "%97", "%98", "%98, %99, %100, %101")
+STRETTO_WGMMA(224, "%112", "%113", "%114", "%114, %115, %116, %117")
+STRETTO_WGMMA(256, "%128", "%129", "%130", "%130, %131, %132, %133")
 // clang-format on
 
 }  // namespace stretto::cuda

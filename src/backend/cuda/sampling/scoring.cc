@@ -132,7 +132,7 @@ void score_tile(Queue& queue, const Scoring& op) {
   if (op.shortlist.cluster_scores) {
     shortlist_logits(queue, tile, op.hidden, head, op.shortlist);
   } else {
-    matmul(queue, {.x = op.hidden, .weights = op.head, .out = logits});
+    head_matmul(queue, {.x = op.hidden, .weights = op.head, .out = logits});
   }
   summarize_slices(queue, tile);
   if (std::ranges::any_of(requests, &RowRequest::draws_widely)) draw_groups(queue, tile);

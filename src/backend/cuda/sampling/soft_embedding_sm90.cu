@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads) matmul_kernel(const __grid_constant_
                describe_operand(stage(i) + kPanels * kPanelBytes, run));
     }
     commit_wgmma();
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    await_wgmma<1>();
     __syncthreads();  // The step before is done with its stage.
     refill(i + kStages - 1);
   }

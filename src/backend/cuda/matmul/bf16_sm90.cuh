@@ -1,0 +1,133 @@
+// BF16 arithmetic in Hopper's matmul. Quantized weights are decoded in registers on their way to the tensor cores.
+#pragma once
+
+#include "backend/cuda/matmul/pipeline_sm90.cuh"
+
+namespace stretto::cuda {
+
+#if __CUDA_ARCH__ == 900
+
+// wgmma reads BF16 weights where they lie.
+template <int kRows>
+__device__ __forceinline__ void multiply_in_place(Ring& ring, int blocks, int warpgroup, Sums<kRows>& sums) {
+#pragma unroll 1
+  for (; blocks > 0; --blocks, ring.advance()) {
+    const uint32_t weights = ring.weights() + warpgroup * (kTileRows / 2) * kRowBytes;
+    ring.await_full();
+    begin_wgmma();
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      wgmma(sums, describe_operand(weights, step), describe_operand(ring.x(), step));
+    }
+    commit_wgmma();
+    await_wgmma();
+    ring.release(ring.free());
+  }
+}
+
+// wgmma takes as long for 8 rows as for 32, which is longer than quantized weights take to arrive. mma.sync gives the
+// same bits sooner.
+template <Packing kPacking, bool kF16Scales>
+__device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, Sums<8>& sums) {
+  struct Block {
+    Codes<kPacking> codes;
+    uint32_t x[2][4];
+  };
+  const auto read = [&] {
+    ring.await_full();
+    Block block{Codes<kPacking>(weights, ring.weights())};
+    const int lane = threadIdx.x % kWarpSize;
+    for (int half = 0; half < 2; ++half)
+      load_matrices(block.x[half], ring.x() + swizzled(lane % 8, 4 * half + lane / 8));
+    ring.release(ring.free());
+    ring.advance();
+    return block;
+  };
+  const auto multiply = [&](const Block& block) {
+    Operands operands;
+    block.codes.template decode<kF16Scales>(operands);
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) {
+      mma(sums[0], operands[step], block.x[step / 2][step % 2 * 2], block.x[step / 2][step % 2 * 2 + 1]);
+    }
+  };
+  Block current = read();
+#pragma unroll 2
+  while (--blocks > 0) {
+    const Block next = read();
+    multiply(current);
+    current = next;
+  }
+  multiply(current);
+}
+
+// Decodes each block into one of two sets of registers while the tensor cores read the other.
+template <Packing kPacking, bool kF16Scales, int kRuns>
+requires(kRuns > 1) __device__ __forceinline__
+    void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, float (&sums)[kRuns][4]) {
+  const auto decode = [](const Codes<kPacking>& codes, Operands& operands) {
+    codes.template decode<kF16Scales>(operands);
+    pin(operands);
+  };
+  Ring ahead = ring;
+  const auto await_next = [&] {
+    if (blocks <= 1) return;
+    ahead.advance();
+    ahead.await_full();
+  };
+  // The last block is decoded a second time, for nothing: that is faster than a branch.
+  const auto multiply = [&](const Operands& operands, Operands& next) {
+    const Codes<kPacking> codes(weights, ahead.weights());
+    begin_wgmma();
+#pragma unroll
+    for (int step = 0; step < kBlockSteps; ++step) wgmma(sums, operands[step], describe_operand(ring.x(), step));
+    commit_wgmma();
+    decode(codes, next);
+    const uint32_t used = ring.free();
+    ring = ahead;
+    --blocks;
+    await_next();
+    await_wgmma();
+    ring.release(used);
+    return blocks > 0;
+  };
+  Operands even;
+  Operands odd;
+  ring.await_full();
+  decode(Codes<kPacking>(weights, ring.weights()), even);
+  await_next();
+#pragma unroll 1
+  while (multiply(even, odd) && multiply(odd, even)) {
+  }
+  ring.advance();
+}
+
+#endif
+
+template <Packing kPacking>
+struct Bf16Arithmetic {
+  static constexpr int kStageBlocks = 1;
+
+#if __CUDA_ARCH__ == 900
+  template <int kRows>
+  __device__ __forceinline__ static void multiply(const MatmulParams& matmul, const Item& /*item*/, Ring& ring,
+                                                  int blocks, int warpgroup, Sums<kRows>& sums) {
+    pin(sums);
+    if constexpr (kPacking == Packing::kBf16) {
+      multiply_in_place<kRows>(ring, blocks, warpgroup, sums);
+    } else if (has_f16_scales<kPacking>(matmul.weights)) {
+      multiply_decoded<kPacking, true>(matmul.weights, ring, blocks, sums);
+    } else {
+      multiply_decoded<kPacking, false>(matmul.weights, ring, blocks, sums);
+    }
+    pin(sums);
+  }
+#endif
+};
+
+template <Packing kPacking>
+Sm90Kernel bf16_kernel(int tile_rows) {
+  return find_kernel<Bf16Arithmetic<kPacking>, kSm90TileRows>(tile_rows);
+}
+
+}  // namespace stretto::cuda
