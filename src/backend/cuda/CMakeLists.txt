@@ -3,7 +3,7 @@ find_package(CUDAToolkit REQUIRED)
 # CMake 3.25 does not know that nvcc takes C++20.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 
-stretto_layer(cuda LINKS stretto_base CUDA::cudart_static)
+stretto_layer(cuda LINKS stretto_base CUDA::cudart_static PRIVATE_LINKS stretto_cpu)
 
 # Tensor maps are passed by value, which draws a note about an ABI change in GCC 4.6.
 target_compile_options(stretto_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>")

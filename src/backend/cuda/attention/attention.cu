@@ -55,9 +55,11 @@ void attention(Queue& queue, const Attention& op) {
   STRETTO_CHECK(reinterpret_cast<uintptr_t>(op.out.data) % 16 == 0 && op.out.stride % 8 == 0);
 
   const auto [heads, kv_heads, head_size] = plan.shape;
-  const int size = kAttentionTilings[plan.tiling].size;
+  const AttentionTiling& tiling = kAttentionTilings[plan.tiling];
+  const int size = tiling.size;
+  const size_t query_values = static_cast<size_t>(plan.row_count) * heads * size;
   Workspace workspace(queue);
-  auto* queries = workspace.take<uint16_t>(static_cast<size_t>(plan.row_count) * heads * size);
+  auto* queries = workspace.take<uint16_t>(query_values);
   auto* partials = workspace.take<float>(static_cast<size_t>(plan.partial_count) * kv_heads * partial_floats(size));
   const AttentionWork work{.heads = heads,
                            .kv_heads = kv_heads,
@@ -71,9 +73,14 @@ void attention(Queue& queue, const Attention& op) {
                            .splits = plan.splits,
                            .queries = queries,
                            .partials = partials,
+                           .folded = tiling.folds_in_memory() ? workspace.take<float>(query_values) : nullptr,
                            .out = op.out};
   prepare_heads(queue, op, queries);
-  kAttentionTilings[plan.tiling].wgmma ? attend_sm90(queue, plan, work) : attend_sm80(queue, plan, work);
+  switch (tiling.kernel) {
+    case AttentionKernel::kSm80: attend_sm80(queue, plan, work); break;
+    case AttentionKernel::kSm90: attend_sm90(queue, plan, work); break;
+    case AttentionKernel::kSpecialized: attend_specialized(queue, plan, work); break;
+  }
   if (plan.split_count > 0) {
     const dim3 grid(plan.split_count, ceil_div(kv_heads * size / 4, kFoldThreads));
     // The next matmul cannot start to load its weights until every block has started and left it registers. So where

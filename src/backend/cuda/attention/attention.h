@@ -9,10 +9,7 @@
 
 namespace stretto::cuda {
 
-size_t page_layer_bytes(const AttentionShape& shape);
-inline size_t page_layer_bytes(const Device& /*device*/, const AttentionShape& shape) {
-  return page_layer_bytes(shape);
-}
+size_t page_layer_bytes(const Device& device, const AttentionShape& shape);
 
 const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KvSegment> segments,
                                     std::span<const KvRow> rows);

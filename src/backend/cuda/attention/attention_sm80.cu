@@ -1,5 +1,5 @@
 // Attention with mma.sync. A warp keeps its slice of 16 queries in registers.
-#include "backend/cuda/attention/tile.cuh"
+#include "backend/cuda/attention/kv_stream.cuh"
 
 namespace stretto::cuda {
 namespace {
@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
   const int slice = threadIdx.x / kWarpSize % L::kSlices;
   const int first_in_tile = threadIdx.x / kWarpSize / L::kSlices * 16;
   const bool active = first_in_tile < item.queries;
-  float4* exchange = shared + KeyStream<L>::kRingBytes / sizeof(float4) + threadIdx.x;
-  KeyStream<L> stream(work, item, kv_head, 0, shared_address(shared));
+  float4* exchange = shared + KvStream<L>::kRingBytes / sizeof(float4) + threadIdx.x;
+  KvStream<L> stream(work, item, kv_head, 0, shared_address(shared));
   QueryWarp<L> warp(work, item, kv_head, first_in_tile, slice);
   stream.prefetch();
 
@@ -101,8 +101,9 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
     stream.refill(plane);
     return address + slice * L::kSliceSize * 2;
   };
-  warp.run([&](int first_key) {
+  const auto step = [&](int first_key) {
     const uint32_t keys = next(kKeys);
+    warp.clear(warp.logits);
     if (active) multiply_keys<L>(warp, queries, keys);
     if constexpr (L::kSlices > 1) share_logits(warp, exchange);
     const uint32_t values = next(kValues);
@@ -110,18 +111,20 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
     if constexpr (L::kSlices > 1) gather_logits(warp, exchange - slice * kWarpSize);
     warp.weigh(first_key);
     add_values(warp, values);
-  });
+  };
+  warp.run(step, [] {});
 }
 
-template <int kTiling>
-struct Layout : TileShape<kTiling> {
-  using Shape = TileShape<kTiling>;
+template <int kTiling, bool kFp8>
+struct Layout : TileShape<kTiling, kFp8> {
+  using Shape = TileShape<kTiling, kFp8>;
 
   // 16 bytes between rows spread them over the banks.
   static constexpr int offset(int size, int row, int piece) { return row * (size * 2 + 16) + piece * 16; }
   static constexpr int bytes(int size) { return Shape::kStepKeys * (size * 2 + 16); }
 
   static constexpr int kThreads = Shape::kTileQueries / 16 * Shape::kSlices * kWarpSize;
+  static constexpr int kCopyThreads = kThreads;
   static constexpr int kValueSize = Shape::kSize;
   static constexpr int kExchangeBytes = Shape::kSlices == 1 ? 0 : kThreads * Shape::kStepKeys / 2 * sizeof(float);
   static constexpr int kSharedBytes = Shape::kStages * bytes(Shape::kSize) + kExchangeBytes;
@@ -133,7 +136,7 @@ struct Layout : TileShape<kTiling> {
 }  // namespace
 
 void attend_sm80(Queue& queue, const AttentionPlan& plan, const AttentionWork& work) {
-  launch_tiling<Layout, false>(queue, plan, work);
+  launch_tiling<Layout, AttentionKernel::kSm80>(queue, plan, work);
 }
 
 }  // namespace stretto::cuda

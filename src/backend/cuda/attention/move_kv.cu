@@ -1,5 +1,6 @@
 // Moves keys and values between slots.
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/attention/plan.h"
 #include "backend/cuda/runtime/ptx.cuh"
 #include "base/error.h"
 
@@ -9,21 +10,36 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kMaxMoves = 64;
 
-// The slots are those of the pages' first plane.
 struct Moves {
   int count;
-  const uint4* from[kMaxMoves];
-  uint4* to[kMaxMoves];
+  KvSlot from[kMaxMoves];
+  KvSlot to[kMaxMoves];
 };
 
-// A thread takes 16 bytes of one plane (a layer's K or V for one head) through all the moves.
+// Takes one word of each slot through all the moves. Slot i has it at `offset` + i * `stride` in its page.
+template <class Word>
+__device__ void move_words(const Moves& moves, int offset, int stride) {
+  const auto word = [&](const KvSlot& slot) {
+    return reinterpret_cast<Word*>(slot.page + offset + slot.index * stride);
+  };
+  for (int i = 0; i < moves.count; ++i) prefetch_to_l2(word(moves.from[i]));
+  for (int i = 0; i < moves.count; ++i) *word(moves.to[i]) = *word(moves.from[i]);
+}
+
+constexpr int slot_pieces(PlaneLayout layout) { return layout.slot_bytes() / static_cast<int>(sizeof(uint4)); }
+constexpr int plane_threads(PlaneLayout layout) { return slot_pieces(layout) + (layout.fp8 ? 1 : 0); }
+
+// A thread takes 16 bytes of the slots of one plane, or their scales.
 __global__ void __launch_bounds__(kThreads)
-    move_kernel(const __grid_constant__ Moves moves, int planes, int slot_pieces) {
+    move_kernel(const __grid_constant__ Moves moves, int planes, PlaneLayout layout) {
   const int index = blockIdx.x * kThreads + threadIdx.x;
-  const int count = index < planes * slot_pieces ? moves.count : 0;
-  const int offset = index / slot_pieces * kPageSlots * slot_pieces + index % slot_pieces;
-  for (int i = 0; i < count; ++i) prefetch_to_l2(moves.from[i] + offset);
-  for (int i = 0; i < count; ++i) moves.to[i][offset] = moves.from[i][offset];
+  if (index < planes * slot_pieces(layout)) {
+    const int offset = index / slot_pieces(layout) * layout.bytes() + index % slot_pieces(layout) * sizeof(uint4);
+    move_words<uint4>(moves, offset, layout.slot_bytes());
+  } else if (index < planes * plane_threads(layout)) {
+    const int plane = index - planes * slot_pieces(layout);
+    move_words<uint32_t>(moves, plane * layout.bytes() + layout.scale_offset(0), sizeof(uint32_t));
+  }
 }
 
 }  // namespace
@@ -31,11 +47,10 @@ __global__ void __launch_bounds__(kThreads)
 void move_kv(Queue& queue, const MoveKv& op) {
   if (op.moves.empty() || op.layers == 0) return;
   STRETTO_CHECK(op.moves.size() <= kMaxMoves);
-  const int layer_planes = 2 * op.shape.kv_heads;
-  const int slot_pieces = static_cast<int>(page_layer_bytes(op.shape) / (layer_planes * kPageSlots * sizeof(uint4)));
+  const PlaneLayout layout = plane_layout(queue.device(), op.shape);
   const auto address = [&](int slot) {
     STRETTO_CHECK(slot >= 0 && slot < std::ssize(op.pages) * kPageSlots && op.pages[slot / kPageSlots] != nullptr);
-    return reinterpret_cast<uint4*>(op.pages[slot / kPageSlots]) + slot % kPageSlots * slot_pieces;
+    return KvSlot{op.pages[slot / kPageSlots], slot % kPageSlots};
   };
   Moves moves{};
   for (const auto [from, to] : op.moves) {
@@ -43,9 +58,10 @@ void move_kv(Queue& queue, const MoveKv& op) {
     moves.from[moves.count] = address(from);
     moves.to[moves.count++] = address(to);
   }
-  const int planes = op.layers * layer_planes;
+  const int planes = op.layers * 2 * op.shape.kv_heads;
   // It goes straight onto the stream, ahead of the next pass. In that pass's list it would make the graph a new one.
-  move_kernel<<<ceil_div(planes * slot_pieces, kThreads), kThreads, 0, queue.stream()>>>(moves, planes, slot_pieces);
+  move_kernel<<<ceil_div(planes * plane_threads(layout), kThreads), kThreads, 0, queue.stream()>>>(moves, planes,
+                                                                                                   layout);
   check(cudaGetLastError(), "move KV");
 }
 

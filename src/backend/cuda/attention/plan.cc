@@ -18,22 +18,63 @@ constexpr size_t kMaxPartialBytes = size_t{256} << 20;
 // What the launch that folds costs, in steps.
 constexpr int kFoldSteps = 3;
 
-// An SM runs two blocks. Items fall a little short of half its work, since they end with a whole chunk.
-constexpr double kItemShare = 0.475;
+// The items of a split tile, as shares of an SM's fair part of the work. They aim a little short, since they end with a
+// whole chunk.
+struct ItemShares {
+  double first = 0;
+  double later = 0;
+};
+constexpr ItemShares kTwoBlockShares{0.475, 0.475};
+
+// With one block on an SM, the first item takes all that it can, because its chunks leave only one partial. The later
+// ones are short, and fill the other SMs evenly.
+constexpr ItemShares kOneBlockShares{0.95, 0.24};
 
 // A tile's `path_base` until its segment has had a row with a path.
 constexpr int kNoTree = -1;
 constexpr int kMaxPathSlots = std::numeric_limits<decltype(KvRow::path)>::digits;
 
-int choose_tiling(const AttentionShape& shape, bool hopper) {
+int first_tiling(const AttentionShape& shape, bool hopper) {
   const auto* tiling = std::ranges::find_if(kAttentionTilings, [&](const AttentionTiling& candidate) {
-    return candidate.size >= shape.head_size && (hopper || !candidate.wgmma);
+    return candidate.size >= shape.head_size && (hopper || candidate.kernel == AttentionKernel::kSm80);
   });
   STRETTO_CHECK(tiling != std::end(kAttentionTilings));
   return static_cast<int>(tiling - kAttentionTilings);
 }
 
-size_t slot_bytes(const AttentionTiling& tiling) { return tiling.size * sizeof(uint16_t); }
+// About how many steps the tiles of one KV head take in all.
+double estimate_steps(const AttentionTiling& tiling, int group, std::span<const KvSegment> segments,
+                      std::span<const KvRow> rows) {
+  double steps = 0;
+  for (const KvSegment& segment : segments) {
+    STRETTO_CHECK(segment.rows <= std::ssize(rows));
+    if (segment.rows == 0) continue;
+    const KvRow& middle = rows[segment.rows / 2];
+    steps +=
+        1.0 * ceil_div(segment.rows * group, tiling.tile_queries) * ceil_div(middle.hi - middle.lo, tiling.step_keys);
+    rows = rows.subspan(segment.rows);
+  }
+  return steps;
+}
+
+// The wider tiles pay once they are mostly full and there are enough of them to keep every SM busy.
+int choose_tiling(const Device& device, const AttentionShape& shape, std::span<const KvSegment> segments,
+                  std::span<const KvRow> rows) {
+  constexpr int kLeastStepsPerSm = 12;
+  constexpr double kWideStepCost = 1.3;  // In steps of a narrow tile.
+  const int index = first_tiling(shape, device.hopper);
+  const AttentionTiling& narrow = kAttentionTilings[index];
+  if (narrow.kernel != AttentionKernel::kSm90) return index;
+  const AttentionTiling& wide = kAttentionTilings[index + 1];
+  if (wide.kernel != AttentionKernel::kSpecialized) return index;
+  // A tree's tails are many short blocks, which run better two to an SM.
+  if (std::ranges::any_of(rows, [](const KvRow& row) { return row.path != 0; })) return index;
+  const int group = shape.heads / shape.kv_heads;
+  const double wide_steps = estimate_steps(wide, group, segments, rows);
+  const double narrow_steps = estimate_steps(narrow, group, segments, rows) * (1 + narrow.blocks_per_head()) / 2;
+  const bool enough = wide_steps * shape.kv_heads >= kLeastStepsPerSm * device.sm_count;
+  return enough && kWideStepCost * wide_steps < narrow_steps ? index + 1 : index;
+}
 
 int count_chunks(int lo, int hi) {
   int chunks = 0;
@@ -60,8 +101,8 @@ void join(AttentionItem& item, int queries, int lo, int hi) {
 
 class Planner {
  public:
-  Planner(const AttentionShape& shape, bool hopper, std::span<const KvRow> rows)
-      : plan_{.shape = shape, .tiling = choose_tiling(shape, hopper)},
+  Planner(const AttentionShape& shape, int tiling, std::span<const KvRow> rows)
+      : plan_{.shape = shape, .tiling = tiling},
         tiling_(kAttentionTilings[plan_.tiling]),
         rows_(rows),
         group_(shape.heads / shape.kv_heads) {}
@@ -72,8 +113,7 @@ class Planner {
     int tree_base = kNoTree;
     for (const KvRow& row : rows_.subspan(plan_.row_count, segment.rows)) {
       STRETTO_CHECK(row.slot < std::ssize(segment.pages) * kPageSlots);
-      std::byte* page = row.slot < 0 ? nullptr : segment.pages[row.slot / kPageSlots];
-      slots_.push_back(page == nullptr ? nullptr : page + row.slot % kPageSlots * slot_bytes(tiling_));
+      slots_.push_back(row.slot < 0 ? KvSlot{} : KvSlot{segment.pages[row.slot / kPageSlots], row.slot % kPageSlots});
       if (row.path != 0) tree_base = row.hi - std::popcount(row.path);
       if (row.lo < row.hi) add_queries(row, tree_base, first_tile);
       ++plan_.row_count;
@@ -82,7 +122,7 @@ class Planner {
   }
 
   // A tile is split when one block would take much longer over it than the GPU needs for everything. The fuller the
-  // tile, the more its partials cost.
+  // tile, the more its partials cost, unless the first item folds half of them.
   void assign_blocks(int sm_count) {
     const double item_load = static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / sm_count;
     double fair_steps = 0;
@@ -91,11 +131,17 @@ class Planner {
     const auto nodes = std::ranges::count_if(rows_, [](const KvRow& row) { return row.path != 0; });
     const double fair_turns = static_cast<double>(nodes) * item_load;
     tail_paths_ = std::min(static_cast<int>(std::ceil(fair_turns)), kMaxTailPaths);
+    const bool one_block = tiling_.kernel == AttentionKernel::kSpecialized;
+    const ItemShares shares = one_block ? kOneBlockShares : kTwoBlockShares;
     for (const AttentionItem& tile : tiles_) {
-      const double slack = 1.25 + static_cast<double>(tile.queries) / tiling_.tile_queries;
-      const bool split = steps(tile) > slack * fair_steps + kFoldSteps && can_split(tile);
-      if (split || tile.path_base != kNoTree) {
-        add_in_parts(tile, split, kItemShare * fair_steps);
+      const double slack = 1.25 + (one_block ? 0 : static_cast<double>(tile.queries) / tiling_.tile_queries);
+      int folded_end = shared_end(tile);
+      if (steps(tile) > slack * fair_steps + kFoldSteps) {
+        const int first_end = item_end(tile.lo, folded_end, shares.first * fair_steps);
+        if (has_room(tile, first_end)) folded_end = first_end;
+      }
+      if (folded_end < tile.hi) {
+        add_in_parts(tile, folded_end, shares.later * fair_steps);
       } else {
         items_.push_back(tile);
       }
@@ -107,7 +153,7 @@ class Planner {
     plan_.item_count = pad(items_);
     plan_.split_count = pad(splits_);
     plan_.rows = queue.upload_input(rows_);
-    plan_.slots = queue.upload_input<std::byte*>(slots_);
+    plan_.slots = queue.upload_input<KvSlot>(slots_);
     plan_.pages = queue.upload_input<const std::byte*>(pages_);
     plan_.items = queue.upload_input<AttentionItem>(items_);
     plan_.splits = queue.upload_input<SplitQuery>(splits_);
@@ -121,8 +167,21 @@ class Planner {
     return static_cast<int>(list.size());
   }
 
-  int steps(const AttentionItem& item) const {
-    return ceil_div(item.hi, tiling_.step_keys) - item.lo / tiling_.step_keys;
+  int steps(int lo, int hi) const { return ceil_div(hi, tiling_.step_keys) - lo / tiling_.step_keys; }
+  int steps(const AttentionItem& item) const { return steps(item.lo, item.hi); }
+
+  // Where the keys that all of a tile's queries find in their own slots end, and a tree's tails begin.
+  static int shared_end(const AttentionItem& tile) {
+    return tile.path_base == kNoTree ? tile.hi : std::min(chunk_start(tile.path_base), tile.hi);
+  }
+
+  // Starting a block costs about a step, so an item takes chunks from `lo` on until it has `least_steps`.
+  int item_end(int lo, int limit, double least_steps) const {
+    int hi = lo;
+    do {
+      hi = std::min(chunk_end(hi), limit);
+    } while (hi < limit && steps(lo, hi) < least_steps);
+    return hi;
   }
 
   void add_queries(const KvRow& row, int tree_base, size_t first_tile) {
@@ -150,35 +209,31 @@ class Planner {
     for (int page = first; page < end; ++page) pages_.push_back(page < std::ssize(pages) ? pages[page] : nullptr);
   }
 
-  bool can_split(const AttentionItem& tile) const {
-    const size_t chunks = count_chunks(tile.lo, tile.hi);
+  bool has_room(const AttentionItem& tile, int folded_end) const {
+    const size_t chunks = 1 + count_chunks(folded_end, tile.hi);
     const size_t partials = (plan_.partial_count + chunks * tile.queries) * plan_.shape.kv_heads;
-    return chunks > 1 && partials * partial_floats(tiling_.size) * sizeof(float) <= kMaxPartialBytes;
+    return partials * partial_floats(tiling_.size) * sizeof(float) <= kMaxPartialBytes;
   }
 
-  // The chunks that the queries share, and then a tree's tails. Starting a block costs about a step, so each item of a
-  // split tile takes chunks until it has `least_steps`.
-  void add_in_parts(AttentionItem tile, bool split, double least_steps) {
-    const int shared_end = tile.path_base == kNoTree ? tile.hi : std::min(chunk_start(tile.path_base), tile.hi);
-    const int shared_chunks = count_chunks(tile.lo, shared_end);
-    const int shared_partials = split ? shared_chunks : std::min(shared_chunks, 1);
-    tile.outcome = split ? Outcome::kPartialPerChunk : Outcome::kOnePartial;
+  // One item folds the chunks up to `folded_end`. The other shared chunks follow, and then a tree's tails.
+  void add_in_parts(AttentionItem tile, int folded_end, double least_steps) {
+    const int end = shared_end(tile);
+    const int shared_partials = tile.lo < end ? 1 + count_chunks(folded_end, end) : 0;
     tile.first_partial = plan_.partial_count;
-    tile.partial_stride = shared_partials + count_chunks(shared_end, tile.hi);
+    tile.partial_stride = shared_partials + count_chunks(end, tile.hi);
     plan_.partial_count += tile.queries * tile.partial_stride;
     for (int i = 0; i < tile.queries; ++i) {
       splits_.push_back({tile.first_query + i, tile.first_partial + i * tile.partial_stride, shared_partials});
     }
 
-    for (AttentionItem item = tile; item.lo < shared_end; item.lo = item.hi) {
-      item.hi = item.lo;
-      do {
-        item.hi = std::min(chunk_end(item.hi), shared_end);
-      } while (item.hi < shared_end && (!split || steps(item) < least_steps));
+    for (AttentionItem item = tile; item.lo < end; item.lo = item.hi) {
+      const bool first = item.lo == tile.lo;
+      item.outcome = first ? Outcome::kOnePartial : Outcome::kPartialPerChunk;
+      item.hi = first ? folded_end : item_end(item.lo, end, least_steps);
       items_.push_back(item);
-      item.first_partial += count_chunks(item.lo, item.hi);
+      item.first_partial += first ? 1 : count_chunks(item.lo, item.hi);
     }
-    if (shared_end < tile.hi) add_tails(tile, shared_end, std::span(splits_).last(tile.queries));
+    if (end < tile.hi) add_tails(tile, end, std::span(splits_).last(tile.queries));
   }
 
   // Whether the tail has a turn for a query on `path`, or room for one.
@@ -218,7 +273,7 @@ class Planner {
   std::span<const KvRow> rows_;
   int group_;
   int tail_paths_ = 0;
-  std::vector<std::byte*> slots_;
+  std::vector<KvSlot> slots_;
   std::vector<const std::byte*> pages_;
   std::vector<AttentionItem> tiles_;
   std::vector<AttentionItem> items_;
@@ -227,13 +282,17 @@ class Planner {
 
 }  // namespace
 
-size_t page_layer_bytes(const AttentionShape& shape) {
-  return slot_bytes(kAttentionTilings[choose_tiling(shape, false)]) * kPageSlots * 2 * shape.kv_heads;
+PlaneLayout plane_layout(const Device& device, const AttentionShape& shape) {
+  return {kAttentionTilings[first_tiling(shape, device.hopper)].size, device.fp8_kv};
+}
+
+size_t page_layer_bytes(const Device& device, const AttentionShape& shape) {
+  return size_t{2} * shape.kv_heads * plane_layout(device, shape).bytes();
 }
 
 const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KvSegment> segments,
                                     std::span<const KvRow> rows) {
-  Planner planner(shape, queue.device().hopper, rows);
+  Planner planner(shape, choose_tiling(queue.device(), shape, segments, rows), rows);
   for (const KvSegment& segment : segments) planner.add_segment(segment);
   planner.assign_blocks(queue.device().sm_count);
   const AttentionPlan plan = planner.upload(queue);

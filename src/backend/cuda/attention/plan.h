@@ -3,14 +3,17 @@
 // A *query* is one head of one row, numbered row * group + (head within its group) for each KV head. A block takes a
 // *tile* of consecutive queries through the keys, a *step* at a time. Steps make up *chunks*; both are fixed by
 // absolute position, and they alone decide a query's arithmetic. Either one block runs all of a tile's chunks and folds
-// them itself, or the tile is *split*: each chunk leaves a *partial* result, and a later kernel folds those.
+// them itself, or the tile is *split*: its first chunks together leave one *partial* result, each later chunk leaves
+// another, and a later kernel folds those.
 //
 // The nodes of a draft tree share their tile up to the chunk that holds the tree's base. From there a few paths
 // make an item of their own, a *tail*. It takes each step that reaches past the base once for each path, in a *turn*
 // that gathers the path's keys to where they would lie in a chain and hides the step from the other paths' queries.
 //
-// In a page, a layer is [kv_heads][K, V][kPageSlots][padded head size] of BF16. V has each run of 32 dimensions
-// transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8 neighbouring dimensions.
+// In a page, a layer is [kv_heads][K, V] *planes*, and a plane is [kPageSlots][padded head size] of BF16. V has each
+// run of 32 dimensions transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8
+// neighbouring dimensions. An FP8 plane has a byte for each value (see `fp8_position`), and then a word for each slot:
+// the power of two that widens its codes, twice in BF16.
 #pragma once
 
 #include <algorithm>
@@ -24,24 +27,62 @@
 namespace stretto {
 namespace cuda {
 
+enum class AttentionKernel : uint8_t {
+  kSm80,         // mma.sync.
+  kSm90,         // wgmma in one warpgroup, which also copies. It starts quickly, and two blocks can share an SM.
+  kSpecialized,  // wgmma in two warpgroups that share the keys, while a third copies them.
+};
+
 struct AttentionTiling {
-  int size;    // Of a head, padded with zeros.
-  bool wgmma;  // Or else mma.sync.
+  int size;  // Of a head, padded with zeros.
+  AttentionKernel kernel;
   int tile_queries;
   int step_keys;
   int stages;  // Steps of K or of V that shared memory holds; even.
 
-  // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. With wgmma the slices go to
-  // different blocks, which all compute the logits; otherwise to warps of one block, which each compute a part.
-  constexpr int slice_size() const { return std::min(size, 128); }
+  // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. kSm90 gives the slices to
+  // different blocks, which all compute the logits; the others to warps of one block, which each compute a part.
+  constexpr int slice_size() const { return std::min(size, kernel == AttentionKernel::kSpecialized ? 256 : 128); }
   constexpr int slices() const { return size / slice_size(); }
-  constexpr int blocks_per_head() const { return wgmma ? slices() : 1; }
+  constexpr int blocks_per_head() const { return kernel == AttentionKernel::kSm90 ? slices() : 1; }
+
+  // Such a slice leaves no registers for the sums of earlier chunks, which change only once a chunk.
+  constexpr bool folds_in_memory() const { return slice_size() > 128; }
 };
 
-// A shape takes the first that is large enough and that the device can run.
+// A shape takes the first that is large enough and that the device can run. Where Hopper has two for one size they give
+// the same bits, and a pass with many queries takes the second.
 inline constexpr AttentionTiling kAttentionTilings[] = {
-    {64, true, 64, 64, 4},  {64, false, 64, 64, 4},  {128, true, 64, 64, 4}, {128, false, 64, 64, 4},
-    {256, true, 64, 64, 4}, {256, false, 32, 32, 4}, {512, true, 64, 64, 4}, {512, false, 32, 32, 2},
+    {64, AttentionKernel::kSm90, 64, 64, 4},          {64, AttentionKernel::kSm80, 64, 64, 4},
+    {128, AttentionKernel::kSm90, 64, 64, 4},         {128, AttentionKernel::kSpecialized, 128, 64, 8},
+    {128, AttentionKernel::kSm80, 64, 64, 4},         {256, AttentionKernel::kSm90, 64, 64, 4},
+    {256, AttentionKernel::kSpecialized, 128, 64, 4}, {256, AttentionKernel::kSm80, 32, 32, 4},
+    {512, AttentionKernel::kSpecialized, 64, 64, 2},  {512, AttentionKernel::kSm80, 32, 32, 2},
+};
+
+// The sizes within a plane.
+struct PlaneLayout {
+  int size = 0;  // Of a padded head.
+  bool fp8 = false;
+
+  constexpr int slot_bytes() const { return fp8 ? size : 2 * size; }
+  constexpr int scale_offset(int slot) const { return kPageSlots * slot_bytes() + 4 * slot; }
+  constexpr int bytes() const { return scale_offset(fp8 ? kPageSlots : 0); }
+
+  // In each run of this many dimensions, eights from the first half alternate with eights from the second. Neighbouring
+  // threads, which widen 16 codes each, then write to different banks of shared memory.
+  constexpr int fp8_run() const { return std::min(size, 128); }
+  constexpr int fp8_position(int index) const {
+    const int half = fp8_run() / 2;
+    return (index & -fp8_run()) + (index & (half - 1)) / 8 * 16 + ((index & half) != 0 ? 8 : 0) + index % 8;
+  }
+};
+
+PlaneLayout plane_layout(const Device& device, const AttentionShape& shape);
+
+struct KvSlot {
+  std::byte* page = nullptr;
+  int64_t index = 0;  // Within the page.
 };
 
 // The size of the chunk that holds `key`, which starts on a multiple of it. Chunks grow with the root of the position:
@@ -101,7 +142,7 @@ class AttentionPlan {
   int split_count = 0;
   int partial_count = 0;  // For each KV head.
   const KvRow* rows = nullptr;
-  std::byte* const* slots = nullptr;  // Each row's K in layer 0 and KV head 0, or null.
+  const cuda::KvSlot* slots = nullptr;  // Where each row writes; its page is null if it does not.
   const std::byte* const* pages = nullptr;
   const cuda::AttentionItem* items = nullptr;
   const cuda::SplitQuery* splits = nullptr;

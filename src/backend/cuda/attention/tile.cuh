@@ -1,4 +1,4 @@
-// What the attention kernels share: all but the two matmuls. plan.h explains the terms.
+// What the attention kernels share: all but the copies and the two matmuls. plan.h explains the terms.
 //
 // A key that a query does not see has a weight of exactly 0 and finite values, and a step or chunk of such keys
 // multiplies the sums by exactly 1. So it does not matter which other queries share the tile.
@@ -28,11 +28,15 @@ struct AttentionWork {
   const SplitQuery* splits;
   const uint16_t* queries;
   float* partials;
+  float* folded;  // A padded head for each query, if the tiling folds in memory.
   Rows out;
 
   __device__ int row_of_query(int query) const { return query / (heads / kv_heads); }
   __device__ const uint16_t* query(int index, int kv_head) const {
     return queries + (static_cast<int64_t>(kv_head) * query_count + index) * padded_size;
+  }
+  __device__ float* folded_sums(int query, int kv_head) const {
+    return folded + (static_cast<int64_t>(kv_head) * query_count + query) * padded_size;
   }
   __device__ uint16_t* result(int query, int kv_head) const {
     const int group = heads / kv_heads;
@@ -45,29 +49,38 @@ struct AttentionWork {
 
 void attend_sm80(Queue& queue, const AttentionPlan& plan, const AttentionWork& work);
 void attend_sm90(Queue& queue, const AttentionPlan& plan, const AttentionWork& work);
+void attend_specialized(Queue& queue, const AttentionPlan& plan, const AttentionWork& work);
 
-// Launches L<plan.tiling>::kernel(), among the tilings for one instruction.
-template <template <int> class L, bool kWgmma, int kTiling = 0>
+// Launches L<plan.tiling, whether the cache is FP8>::kernel(), among the tilings for kKernel.
+template <template <int, bool> class L, AttentionKernel kKernel, int kTiling = 0>
 void launch_tiling(Queue& queue, const AttentionPlan& plan, const AttentionWork& work) {
   if constexpr (kTiling < std::size(kAttentionTilings)) {
-    if (plan.tiling != kTiling) return launch_tiling<L, kWgmma, kTiling + 1>(queue, plan, work);
-    if constexpr (kAttentionTilings[kTiling].wgmma == kWgmma) {
-      const int blocks = plan.item_count * work.kv_heads * kAttentionTilings[kTiling].blocks_per_head();
-      queue.launch("attend", L<kTiling>::kernel(), blocks, L<kTiling>::kThreads, L<kTiling>::kSharedBytes, work);
+    if (plan.tiling != kTiling) return launch_tiling<L, kKernel, kTiling + 1>(queue, plan, work);
+    if constexpr (kAttentionTilings[kTiling].kernel == kKernel) {
+      constexpr AttentionTiling kShape = kAttentionTilings[kTiling];
+      const char* name = kShape.size == 512 ? "attend, 512" : kShape.size == 256 ? "attend, 256" : "attend";
+      const int blocks = plan.item_count * work.kv_heads * kShape.blocks_per_head();
+      const auto launch = [&](auto layout) {
+        queue.launch(name, layout.kernel(), blocks, layout.kThreads, layout.kSharedBytes, work);
+      };
+      queue.device().fp8_kv ? launch(L<kTiling, true>()) : launch(L<kTiling, false>());
     }
   }
 }
 
-// A kernel's layout adds kThreads, kSharedBytes, kValueSize (how much of V a block reads), and for rows of BF16 in
-// shared memory: bytes(size) of a step's, and offset(size, row, piece) of 16 bytes among them.
-template <int kTiling>
+// A kernel's layout adds kThreads, kCopyThreads (the first of them, which copy), kSharedBytes, kValueSize (how much of
+// V a block reads), and for rows of BF16 in shared memory: bytes(size) of a step's, and offset(size, row, piece) of 16
+// bytes among them.
+template <int kTiling, bool kFp8Cache>
 struct TileShape {
+  static constexpr bool kFp8 = kFp8Cache;
   static constexpr int kSize = kAttentionTilings[kTiling].size;
   static constexpr int kSliceSize = kAttentionTilings[kTiling].slice_size();
   static constexpr int kSlices = kAttentionTilings[kTiling].slices();
   static constexpr int kTileQueries = kAttentionTilings[kTiling].tile_queries;
   static constexpr int kStepKeys = kAttentionTilings[kTiling].step_keys;
   static constexpr int kStages = kAttentionTilings[kTiling].stages;
+  static constexpr bool kFoldsInMemory = kAttentionTilings[kTiling].folds_in_memory();
 };
 
 // The softmax's state over some keys: weights are 2^(logit - largest).
@@ -100,159 +113,6 @@ __device__ __forceinline__ uint2 normalize(float4 sums, SoftmaxState state) {
           pack_bf16(fmaf(sums.z, inverse, 0), fmaf(sums.w, inverse, 0))};
 }
 
-// Has the block start to copy kSize dimensions of kRows rows of padded heads. Rows outside [lo, hi) arrive as zeros.
-template <class L, int kRows, int kSize>
-__device__ __forceinline__ void copy_heads(uint32_t to, const void* from, int lo, int hi, uint64_t policy) {
-  constexpr int kRowPieces = kSize / 8;
-  const unsigned first_row = threadIdx.x / kRowPieces;
-  const unsigned piece = threadIdx.x % kRowPieces;
-  const uint4* first = static_cast<const uint4*>(from) + first_row * (L::kSize / 8) + piece;
-#pragma unroll
-  for (int row = 0; row < kRows; row += L::kThreads / kRowPieces) {
-    const bool wanted = first_row + row - lo < static_cast<unsigned>(hi - lo);
-    // Layouts repeat every 8 rows, which leaves few addresses to keep in registers.
-    const uint32_t place = L::offset(kSize, first_row + row % 8, piece) + L::offset(kSize, row / 8 * 8, 0);
-    copy_async(to + place, first + row * (L::kSize / 8), wanted ? 16 : 0, policy);
-  }
-}
-
-enum Plane : uint8_t { kKeys, kValues };
-
-// Brings K and V of each step in turn into a ring in shared memory, with zeros for the keys outside the item.
-template <class L>
-class KeyStream {
- public:
-  static constexpr int kStepBytes = L::bytes(L::kSize) + L::bytes(L::kValueSize);
-  static constexpr int kRingBytes = L::kStages / 2 * kStepBytes;
-
-  // Keys that few tiles read leave L2 first, so that partials stay.
-  __device__ KeyStream(const AttentionWork& work, const AttentionItem& item, int kv_head, int first_value,
-                       uint32_t ring)
-      : item_(item),
-        table_(work.pages + item.page_base),
-        offset_(work.layer_offset + 2 * kv_head * kPlaneBytes),
-        value_offset_(kPlaneBytes + 2 * first_value),
-        policy_(cache_policy(item.path_count == 0 &&
-                             (item.outcome == Outcome::kPartialPerChunk || item.queries < L::kTileQueries))),
-        lo_(item.lo),
-        hi_(item.hi),
-        ring_(ring),
-        key_(item.lo / L::kStepKeys * L::kStepKeys) {
-    look_up_pages();
-  }
-
-  // For the wait on earlier kernels, which may yet write these pages.
-  __device__ void prefetch() const {
-    constexpr int kBytes = 64 << 10;
-    constexpr int kLineBytes = 128;
-#pragma unroll
-    for (int at = threadIdx.x * kLineBytes; at < kBytes; at += L::kThreads * kLineBytes) {
-      const int page = lo_ / kPageSlots + at / (2 * kPlaneBytes);
-      if (page * kPageSlots >= hi_) break;
-      prefetch_to_l2(table_[page] + offset_ + at % (2 * kPlaneBytes));
-    }
-  }
-
-  __device__ void start() {
-#pragma unroll 1
-    for (int stage = 0; stage < L::kStages - 2; stage += 2) request(kKeys), request(kValues);
-    request(kKeys);
-  }
-
-  // Waits for this thread's part of the next plane, and returns its address. A barrier must follow, and then `refill`.
-  __device__ uint32_t await(Plane plane) {
-    await_copies<L::kStages - 2>();
-    return advance(read_, plane);
-  }
-
-  // Reuses the stage before the one that now holds `plane`.
-  __device__ void refill(Plane plane) { request(plane == kKeys ? kValues : kKeys); }
-
- private:
-  static constexpr int kStepPages = L::kStepKeys / kPageSlots;
-  static constexpr int kPlaneBytes = kPageSlots * L::kSize * 2;  // Of one head in a page.
-
-  __device__ uint32_t advance(int& step, Plane plane) const {
-    const uint32_t address = ring_ + step + (plane == kKeys ? 0 : L::bytes(L::kSize));
-    if (plane == kValues) step = step + kStepBytes == kRingBytes ? 0 : step + kStepBytes;
-    return address;
-  }
-
-  __device__ void look_up_pages() {
-    if (key_ >= hi_) return;
-#pragma unroll
-    for (int i = 0; i < kStepPages; ++i) pages_[i] = table_[key_ / kPageSlots + i];
-  }
-
-  // The slot of `key` in this turn, or -1 if the path is too short.
-  __device__ int slot_of(int key) const {
-    if (key < item_.path_base) return key;
-    uint64_t rest = 0;  // Masked together, since an index would move the item from registers to memory.
-#pragma unroll
-    for (int turn = 0; turn < kMaxTailPaths; ++turn) rest |= item_.paths[turn] & -static_cast<uint64_t>(turn == turn_);
-#pragma unroll 1
-    for (int before = item_.path_base; before < key; ++before) rest &= rest - 1;
-    return rest == 0 ? -1 : item_.path_base + __ffsll(static_cast<long long>(rest)) - 1;
-  }
-
-  // Copies a page's worth of the path's keys, from `first` on. Each lane finds one key's slot for its whole warp.
-  template <int kSize>
-  __device__ void gather_page(uint32_t to, int first, int offset) const {
-    static_assert(kPageSlots == kWarpSize);
-    constexpr int kRowPieces = kSize / 8;
-    const int key = first + threadIdx.x % kWarpSize;
-    const int slot = key >= lo_ && key < hi_ ? slot_of(key) : -1;
-    const std::byte* found =
-        slot < 0 ? nullptr : table_[slot / kPageSlots] + offset_ + offset + slot % kPageSlots * L::kSize * 2;
-    const int piece = threadIdx.x % kRowPieces;
-#pragma unroll 4
-    for (int rows_done = 0; rows_done < kPageSlots; rows_done += L::kThreads / kRowPieces) {
-      const int row = rows_done + threadIdx.x / kRowPieces;
-      const uintptr_t from = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found), row);
-      copy_async(to + L::offset(kSize, row, piece), reinterpret_cast<const uint4*>(from) + piece, from == 0 ? 0 : 16);
-    }
-  }
-
-  template <int kSize>
-  __device__ void copy_step(uint32_t to, int offset) const {
-#pragma unroll
-    for (int i = 0; i < kStepPages; ++i) {
-      const int first = key_ + i * kPageSlots;
-      const uint32_t page = to + L::offset(kSize, i * kPageSlots, 0);
-      if (item_.path_count > 0 && first + kPageSlots > item_.path_base && first < hi_) {
-        gather_page<kSize>(page, first, offset);
-      } else {
-        copy_heads<L, kPageSlots, kSize>(page, pages_[i] + offset_ + offset, lo_ - first, hi_ - first, policy_);
-      }
-    }
-  }
-
-  __device__ void request(Plane plane) {
-    const uint32_t to = advance(written_, plane);
-    if (key_ < hi_) plane == kKeys ? copy_step<L::kSize>(to, 0) : copy_step<L::kValueSize>(to, value_offset_);
-    commit_copies();
-    if (plane == kValues && ++turn_ == item_.turns(key_ + L::kStepKeys)) {
-      turn_ = 0;
-      key_ += L::kStepKeys;
-      look_up_pages();
-    }
-  }
-
-  const AttentionItem& item_;
-  const std::byte* const* table_;
-  size_t offset_;
-  int value_offset_;
-  uint64_t policy_;
-  int lo_;
-  int hi_;
-  uint32_t ring_;
-  int key_;  // Of the next request.
-  int turn_ = 0;
-  int read_ = 0;  // Offsets of steps in the ring.
-  int written_ = 0;
-  const std::byte* pages_[kStepPages];
-};
-
 // One warp's 16 queries and its slice of the head. As the tensor cores lay them out, lane l holds queries l / 4 and
 // l / 4 + 8 (`half` 0 and 1); entries 2 * half and the next of each group of four belong to that query.
 template <class L>
@@ -284,27 +144,40 @@ class QueryWarp {
   // The last query stands in for those that the tile lacks.
   __device__ int query(int half) const { return item_.first_query + min(index_in_tile(half), item_.queries - 1); }
 
-  // Takes the item to its results. `step(first_key)` adds to `logits`, calls `weigh`, and adds `weights` times the
-  // values to `chunk_sums`.
-  template <class Step>
-  __device__ void run(Step step) {
-    for (int key = item_.lo / L::kStepKeys * L::kStepKeys; key < item_.hi;) {
-      for (const int end = min(chunk_end(key), item_.hi); key < end;) {
-#pragma unroll
-        for (auto& group : logits) group[0] = group[1] = group[2] = group[3] = 0;
+  // Takes the item to its results. `step(first_key)` sets `logits`, calls `weigh`, and adds `weights` times the values
+  // to `chunk_sums`. That addition may go on until `settle()` has returned.
+  template <class Step, class Settle>
+  __device__ __forceinline__ void run(Step step, Settle settle) {
+    clear(folded_sums_);
+    bool first_chunk = true;
+    for (int key = item_.lo / L::kStepKeys * L::kStepKeys;; first_chunk = false) {
+      const int end = min(chunk_end(key), item_.hi);
+      chunk_[0] = chunk_[1] = {};
+      clear(chunk_sums);
+      clear(logits);  // Their old values would otherwise hold registers during the fold.
+      do {
         step(key);
         if (++turn_ < item_.turns(key + L::kStepKeys)) continue;
         turn_ = 0;
         key += L::kStepKeys;
-      }
-      finish_chunk();
+      } while (key < end);
+      settle();
+      finish_chunk(first_chunk, key >= item_.hi);
+      if (key >= item_.hi) break;
     }
-    if (item_.outcome == Outcome::kResults) store_results();
-    if (item_.outcome == Outcome::kOnePartial) store_partials(folded_sums_, folded_);
+    const Sums& sums = L::kFoldsInMemory ? chunk_sums : folded_sums_;
+    if (item_.outcome == Outcome::kResults) store_results(sums);
+    if (item_.outcome == Outcome::kOnePartial) store_partials(sums, folded_);
+  }
+
+  template <int kGroups>
+  __device__ __forceinline__ static void clear(float (&sums)[kGroups][4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) sums[i / 4][i % 4] = 0;
   }
 
   // Turns the logits of the step at `first_key` into weights, and rescales the chunk so far to match.
-  __device__ void weigh(int first_key) {
+  __device__ __forceinline__ void weigh(int first_key) {
     const int end = first_key + L::kStepKeys;
     const bool in_turns = item_.turns(end) > 1;
     if (in_turns || first_key < max(lo_[0], lo_[1]) || end > min(hi_[0], hi_[1])) hide_unseen(first_key, in_turns);
@@ -336,7 +209,7 @@ class QueryWarp {
 
   float logits[kKeyGroups][4];
   uint32_t weights[L::kStepKeys / 16][4];
-  float chunk_sums[kValueGroups][4] = {};
+  float chunk_sums[kValueGroups][4];
 
  private:
   using Sums = float[kValueGroups][4];
@@ -362,17 +235,19 @@ class QueryWarp {
     }
   }
 
-  __device__ void finish_chunk() {
+  __device__ __forceinline__ void finish_chunk(bool first, bool last) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       chunk_[half].total += __shfl_xor_sync(kAllLanes, chunk_[half].total, 1);
       chunk_[half].total += __shfl_xor_sync(kAllLanes, chunk_[half].total, 2);
-      if (item_.outcome != Outcome::kPartialPerChunk) fold_chunk(half);
+      if (item_.outcome == Outcome::kPartialPerChunk) continue;
+      if constexpr (L::kFoldsInMemory) {
+        fold_in_memory(half, first, last);
+      } else {
+        fold_chunk(half);
+      }
     }
     if (item_.outcome == Outcome::kPartialPerChunk) store_partials(chunk_sums, chunk_);
-    chunk_[0] = chunk_[1] = {};
-#pragma unroll
-    for (auto& group : chunk_sums) group[0] = group[1] = group[2] = group[3] = 0;
   }
 
   __device__ void fold_chunk(int half) {
@@ -382,6 +257,32 @@ class QueryWarp {
 #pragma unroll
       for (int i = 2 * half; i < 2 * half + 2; ++i)
         folded_sums_[group][i] = fold(folded_sums_[group][i], chunk_sums[group][i]);
+    }
+  }
+
+  // Leaves the folded sums in `chunk_sums`, and in memory if another chunk follows. Only this thread reads them again.
+  __device__ void fold_in_memory(int half, bool first, bool last) {
+    constexpr int kBatch = 8;
+    const Fold fold(folded_[half], chunk_[half]);
+    const bool exists = index_in_tile(half) < item_.queries;
+    float4* saved = reinterpret_cast<float4*>(work_.folded_sums(query(half), kv_head_) + first_dimension_) + lane() % 4;
+#pragma unroll
+    for (int done = 0; done < kValueGroups / 2; done += kBatch) {
+      float4 before[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (exists && !first) before[i] = __ldcg(saved + 4 * (done + i));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int group = 2 * (done + i);
+        const auto update = [&](float& sum, float folded) { sum = fold(folded, sum); };
+        update(chunk_sums[group][2 * half], before[i].x);
+        update(chunk_sums[group][2 * half + 1], before[i].y);
+        update(chunk_sums[group + 1][2 * half], before[i].z);
+        update(chunk_sums[group + 1][2 * half + 1], before[i].w);
+        if (exists && !last) __stcg(saved + 4 * (done + i), four_of(chunk_sums, group, half));
+      }
     }
   }
 
@@ -400,7 +301,7 @@ class QueryWarp {
     ++partial_;
   }
 
-  __device__ void store_results() const {
+  __device__ void store_results(const Sums& sums) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (index_in_tile(half) >= item_.queries) continue;
@@ -408,8 +309,8 @@ class QueryWarp {
 #pragma unroll
       for (int run = 0; run < L::kSliceSize / 32; ++run) {
         const int dimension = first_dimension_ + run * 32 + lane() % 4 * 8;
-        const uint2 low = normalize(four_of(folded_sums_, 4 * run, half), folded_[half]);
-        const uint2 high = normalize(four_of(folded_sums_, 4 * run + 2, half), folded_[half]);
+        const uint2 low = normalize(four_of(sums, 4 * run, half), folded_[half]);
+        const uint2 high = normalize(four_of(sums, 4 * run + 2, half), folded_[half]);
         if (dimension < work_.head_size) *reinterpret_cast<uint4*>(to + dimension) = {low.x, low.y, high.x, high.y};
       }
     }
@@ -427,7 +328,7 @@ class QueryWarp {
   int turn_ = 0;
   SoftmaxState chunk_[2];  // Its totals are of this lane's keys only, until the chunk is finished.
   SoftmaxState folded_[2];
-  Sums folded_sums_ = {};
+  Sums folded_sums_;  // Unused with kFoldsInMemory.
 };
 
 }  // namespace stretto::cuda

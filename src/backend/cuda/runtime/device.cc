@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/cpu/system.h"
 #include "base/error.h"
 
 namespace stretto::cuda {
@@ -21,10 +22,14 @@ bool is_sticky(cudaError_t status) {
 }  // namespace
 
 void apply_options(const BackendOptions& options, Device& device) {
-  if (options.kv_cache != KvFormat::kAuto && options.kv_cache != KvFormat::kBf16) {
-    reject("kv_cache must be auto or bf16 on {}", device.name);
+  if (options.kv_cache == KvFormat::kF32 || options.kv_cache == KvFormat::kF16) {
+    reject("kv_cache must be auto, bf16 or fp8 on a GPU; f32 and f16 are for the CPU");
   }
-  if (options.fp8_activations) reject("activations 'fp8' is not supported on {}", device.name);
+  if (options.fp8_activations && !device.hopper) {
+    reject("activations 'fp8' needs the Hopper kernels, and {} runs the sm_80 kernels", device.name);
+  }
+  device.fp8_kv = options.kv_cache == KvFormat::kFp8;
+  device.fp8_activations = options.fp8_activations;
 }
 
 void check(cudaError_t status, const char* action) {
@@ -56,7 +61,12 @@ size_t free_device_bytes() {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "tell how much memory is free");
-  return free;
+  int index = 0;
+  int integrated = 0;
+  check(cudaGetDevice(&index), "find a GPU");
+  check(cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, index), "find a GPU");
+  // A GPU that shares the system's memory counts the page cache as used, although the cache would give way.
+  return integrated != 0 ? std::max(free, cpu::available_memory()) : free;
 }
 
 }  // namespace stretto::cuda
