@@ -13,9 +13,14 @@ namespace {
 constexpr int kNormQuads = 2;
 constexpr int kMaxNormThreads = 512;
 constexpr int kMaxChain = 4;
+constexpr int kMaxShortThreads = 384;  // Up to here, a thread has the registers to keep its columns along a chain.
+
+// Where a norm of a chain can find its x.
+enum class Source : int32_t { kMemory, kLastInput, kLastOutput };
 
 struct NormChain {
   int count = 0;
+  Source sources[kMaxChain + 1] = {};
   Norm ops[kMaxChain];  // Last, as LaunchList needs.
 };
 
@@ -54,6 +59,14 @@ __device__ float block_sum(float value, WarpSums& sums) {
   return warp_sum(lane < blockDim.x / kWarpSize ? sums[lane] : 0.0F);
 }
 
+__device__ float sum_of_squares(float4 x) { return fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w); }
+
+__device__ float4 scaled(const Norm& op, float inverse, float4 x, float4 weight, float4 residual) {
+  const auto one = [&](float value, float w, float r) { return op.scale * fmaf(value * inverse, w, r); };
+  return {one(x.x, weight.x, residual.x), one(x.y, weight.y, residual.y), one(x.z, weight.z, residual.z),
+          one(x.w, weight.w, residual.w)};
+}
+
 template <bool kAligned>
 __device__ void normalize(const Norm& op, WarpSums& sums) {
   const int row = blockIdx.x;
@@ -78,24 +91,31 @@ __device__ void normalize(const Norm& op, WarpSums& sums) {
   float squares = 0;
   for (int round = (op.group - 1) / round_stride * round_stride; round >= 0; round -= round_stride) {
     load(round);
-    for (const float4& v : values) squares += fmaf(v.x, v.x, v.y * v.y) + fmaf(v.z, v.z, v.w * v.w);
+    for (const float4& quad : values) squares += sum_of_squares(quad);
   }
   const float inverse = rsqrtf(block_sum(squares, sums) / op.group + op.epsilon);
 
-  const auto result = [&](float v, float w, float r) { return op.scale * fmaf(v * inverse, w, r); };
   for (int round = 0; round < op.group; round += round_stride) {
     if (round > 0) load(round);
 #pragma unroll
     for (int i = 0; i < kNormQuads; ++i) {
       const int column = round + i * quad_stride + threadIdx.x * 4;
-      const float4 v = values[i];
-      const float4 w = weights[i];
       const float4 r = load_quad<kAligned>(residual, column, op.group, 0);
-      store_quad<kAligned>(
-          op.out, row, first + column, first + op.group,
-          {result(v.x, w.x, r.x), result(v.y, w.y, r.y), result(v.z, w.z, r.z), result(v.w, w.w, r.w)});
+      store_quad<kAligned>(op.out, row, first + column, first + op.group,
+                           scaled(op, inverse, values[i], weights[i], r));
     }
   }
+}
+
+// Lets the next kernel start, and asks for the weights while the last one ends.
+__device__ void begin_chain(const NormChain& chain) {
+  release_next_kernel();
+#pragma unroll 1
+  for (int i = 0; i < chain.count; ++i) {
+    const float* weight = row_of<float>(chain.ops[i].weight, 0);
+    if (const int line = threadIdx.x * 8; weight != nullptr && line < chain.ops[i].group) prefetch_to_l2(weight + line);
+  }
+  await_inputs();
 }
 
 // A block for each group of each row. Its size depends on the group's alone, and so does the order of the sum. A thread
@@ -104,17 +124,48 @@ __device__ void normalize(const Norm& op, WarpSums& sums) {
 template <bool kAligned>
 __global__ void __launch_bounds__(kMaxNormThreads, 4) norm_kernel(const __grid_constant__ NormChain chain) {
   __shared__ WarpSums sums[kMaxChain];
-  release_next_kernel();
-#pragma unroll 1
-  for (int i = 0; i < chain.count; ++i) {
-    const float* weight = row_of<float>(chain.ops[i].weight, 0);
-    if (const int line = threadIdx.x * 8; weight != nullptr && line < chain.ops[i].group) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + line));
-    }
-  }
-  await_inputs();
+  begin_chain(chain);
 #pragma unroll 1
   for (int i = 0; i < chain.count; ++i) normalize<kAligned>(chain.ops[i], sums[i]);
+}
+
+// The same bits for groups that one round covers. Each norm waits for memory once at most, rather than twice.
+__global__ void __launch_bounds__(kMaxShortThreads, 4) short_norm_kernel(const __grid_constant__ NormChain chain) {
+  __shared__ WarpSums sums[kMaxChain];
+  begin_chain(chain);
+  const int row = blockIdx.x;
+  const int size = chain.ops[0].group;
+  const int first = blockIdx.y * size;
+  const auto column = [](int quad) { return static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; };
+  float4 values[kNormQuads] = {};
+  float squares = 0;
+#pragma unroll 1
+  for (int link = 0; link < chain.count; ++link) {
+    const Norm& op = chain.ops[link];
+    const float* residual = op.residual.data == nullptr ? nullptr : row_of<float>(op.residual, row) + first;
+    float4 weights[kNormQuads];
+    float4 residuals[kNormQuads];
+#pragma unroll
+    for (int i = 0; i < kNormQuads; ++i) {
+      if (chain.sources[link] == Source::kMemory) {
+        values[i] = load_quad<true>(row_of<float>(op.x, row) + first, column(i), size, 0);
+      }
+      weights[i] = load_quad<true>(row_of<float>(op.weight, 0), column(i), size, 1);
+      residuals[i] = load_quad<true>(residual, column(i), size, 0);
+    }
+    if (chain.sources[link] != Source::kLastInput) {
+      squares = 0;
+      for (const float4& quad : values) squares += sum_of_squares(quad);
+      squares = block_sum(squares, sums[link]);
+    }
+    const float inverse = rsqrtf(squares / size + op.epsilon);
+#pragma unroll
+    for (int i = 0; i < kNormQuads; ++i) {
+      const float4 result = scaled(op, inverse, values[i], weights[i], residuals[i]);
+      store_quad<true>(op.out, row, first + column(i), first + size, result);
+      if (chain.sources[link + 1] == Source::kLastOutput && column(i) < size) values[i] = result;
+    }
+  }
 }
 
 bool holds_aligned_quads(const Rows& rows) {
@@ -141,6 +192,12 @@ bool can_extend(const NormChain& chain, const Norm& op) {
          });
 }
 
+// Rows of one chain that start at one address are the same rows.
+Source source_after(const Norm& last, const Norm& op) {
+  if (op.x.data == last.out.data) return Source::kLastOutput;
+  return op.x.data == last.x.data && op.x.stride == last.x.stride ? Source::kLastInput : Source::kMemory;
+}
+
 }  // namespace
 
 void norm(Queue& queue, const Norm& op) {
@@ -149,12 +206,15 @@ void norm(Queue& queue, const Norm& op) {
   if (grouped.group == 0) grouped.group = op.x.width;
   const bool aligned = grouped.group % 4 == 0 && holds_aligned_quads(op.x) && holds_aligned_quads(op.weight) &&
                        holds_aligned_quads(op.residual) && holds_aligned_quads(op.out);
-  void (*const kernel)(NormChain) = aligned ? norm_kernel<true> : norm_kernel<false>;
+  const int threads = std::min(round_up(ceil_div(grouped.group, 4 * kNormQuads), kWarpSize), kMaxNormThreads);
+  void (*const kernel)(NormChain) = !aligned                     ? norm_kernel<false>
+                                    : threads > kMaxShortThreads ? norm_kernel<true>
+                                                                 : short_norm_kernel;
   if (auto chain = queue.recorded().last_argument(kernel); chain && can_extend(*chain, grouped)) {
+    chain->sources[chain->count] = source_after(chain->ops[chain->count - 1], grouped);
     chain->ops[chain->count++] = grouped;
     return queue.recorded().replace_last_argument(*chain);
   }
-  const int threads = std::min(round_up(ceil_div(grouped.group, 4 * kNormQuads), kWarpSize), kMaxNormThreads);
   queue.launch("norm", kernel, dim3(op.x.count, op.x.width / grouped.group), threads, 0,
                {.count = 1, .ops = {grouped}});
 }
