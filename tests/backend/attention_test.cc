@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/harness.h"
+#include "base/floats.h"
 
 namespace stretto {
 namespace {
@@ -219,6 +220,27 @@ class AttentionTest : public BackendTest {
 };
 STRETTO_ON_EVERY_BACKEND(AttentionTest);
 
+// What holds to the bit, whatever the cache's format.
+class AttentionBitsTest : public AttentionTest {};
+STRETTO_ON_EVERY_BACKEND(AttentionBitsTest);
+INSTANTIATE_TEST_SUITE_P(Fp8, AttentionBitsTest, testing::ValuesIn(fp8_kv_devices()),
+                         testing::PrintToStringParamName());
+
+class Fp8CacheTest : public AttentionTest {
+ protected:
+  // Rounds each head to FP8 under the smallest power of two that brings it into range.
+  static Floats rounded(Floats x, int head_size) {
+    for (size_t first = 0; first < x.values.size(); first += head_size) {
+      const std::span head = std::span(x.values).subspan(first, head_size);
+      const float largest = std::max(std::ranges::max(head), -std::ranges::min(head));
+      const float scale = std::exp2(std::ceil(std::log2(largest / 448)));
+      for (float& value : head) value = from_e4m3(to_e4m3(value / scale)) * scale;
+    }
+    return x;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, Fp8CacheTest, testing::ValuesIn(fp8_kv_devices()), testing::PrintToStringParamName());
+
 TEST_P(AttentionTest, PrefillMatchesTwin) {
   for (const Layer& layer : kLayers) {
     const Sequence sequence = make_sequence(layer, causal_rows(77, 77));
@@ -273,7 +295,7 @@ TEST_P(AttentionTest, RowsWithoutSlotOrKvWriteNothing) {
 }
 
 // With equal weights and one-hot values, a key that is dropped or taken twice changes a count by a large share.
-TEST_P(AttentionTest, CountsEveryVisibleKeyOnce) {
+TEST_P(AttentionBitsTest, CountsEveryVisibleKeyOnce) {
   constexpr int kLength = 17000;
   constexpr int kSize = 128;
   Sequence sequence = make_sequence({.shape = {1, 1, kSize}}, causal_rows(kLength, kLength));
@@ -295,7 +317,7 @@ TEST_P(AttentionTest, CountsEveryVisibleKeyOnce) {
   }
 }
 
-TEST_P(AttentionTest, ChunkingChangesNoBit) {
+TEST_P(AttentionBitsTest, ChunkingChangesNoBit) {
   for (const Layer& layer : kLayers) {
     const int length = on_gpu() && !brief() ? 2500 : 12000 / std::max(layer.shape.head_size, 20) + 130;
     for (const int window : {length, length / 3}) {
@@ -313,7 +335,7 @@ TEST_P(AttentionTest, ChunkingChangesNoBit) {
   }
 }
 
-TEST_P(AttentionTest, BatchingChangesNoBit) {
+TEST_P(AttentionBitsTest, BatchingChangesNoBit) {
   for (const Layer& layer : kLayers) {
     const std::pair<int, int> lengths_and_rows[] = {
         {layer.shape.head_size <= 128 ? 2300 : 600, 1}, {40, 40}, {300, 9}, {1, 1}};
@@ -337,7 +359,7 @@ TEST_P(AttentionTest, BatchingChangesNoBit) {
 }
 
 // Bases at the start, within a step, just before a chunk ends, and after many chunks; a window shorter than a path.
-TEST_P(AttentionTest, TreeNodesHaveTheBitsOfChains) {
+TEST_P(AttentionBitsTest, TreeNodesHaveTheBitsOfChains) {
   struct Tree {
     int base, nodes, window;
   };
@@ -359,7 +381,7 @@ TEST_P(AttentionTest, TreeNodesHaveTheBitsOfChains) {
 }
 
 // So many trees that no tile is split, each with some rows that leave out the path because they need none.
-TEST_P(AttentionTest, BatchOfTreesChangesNoBit) {
+TEST_P(AttentionBitsTest, BatchOfTreesChangesNoBit) {
   constexpr int kBase = 700;
   constexpr int kNodes = 12;
   Sequence sequence = make_sequence(kLayers[1], causal_rows(kBase + kNodes + 1, 999));
@@ -375,7 +397,7 @@ TEST_P(AttentionTest, BatchOfTreesChangesNoBit) {
   }
 }
 
-TEST_P(AttentionTest, MovedKvServesFromItsNewSlots) {
+TEST_P(AttentionBitsTest, MovedKvServesFromItsNewSlots) {
   for (const Layer& layer : kLayers) {
     Sequence sequence = make_sequence(layer, causal_rows(100, 100));
     store(sequence, 100);
@@ -390,6 +412,57 @@ TEST_P(AttentionTest, MovedKvServesFromItsNewSlots) {
     sequence.rows[99].path = 0;
     EXPECT_TRUE(same_bits(run({{&sequence, 99, 1}}, Use::kAttend), gathered)) << "head size " << layer.shape.head_size;
   }
+}
+
+// A GPU gives a pass with this much work to its widest tiles, whose first item folds many chunks; a lone row does
+// neither.
+TEST_P(AttentionBitsTest, ManyRowsAfterALongContextHaveTheBitsOfOne) {
+  if (!on_gpu()) GTEST_SKIP() << "only the GPU chooses among tilings";
+  const int base = brief() ? 1100 : 8300;
+  constexpr int kNodes = 64;
+  for (const Layer& layer : std::span(kLayers).subspan(3, 3)) {
+    Sequence sequence = make_sequence(layer, causal_rows(base + kNodes, base + kNodes));
+    grow_tree(sequence, base, base + kNodes);
+    store(sequence, base + kNodes);
+    for (const Piece piece : {Piece{&sequence, base - 290, 290}, {&sequence, base - 1, 1 + kNodes}}) {
+      for (const int copies : {1, 5}) {
+        const Floats batch = run(std::vector(copies, piece), Use::kAttend);
+        for (int row = piece.count - 1; row >= 0; row -= 16) {
+          ASSERT_TRUE(same_bits(batch.slice((copies - 1) * piece.count + row, 1),
+                                run({{&sequence, piece.first + row, 1}}, Use::kAttend)))
+              << "head size " << layer.shape.head_size << ", " << copies << " copies, row " << piece.first + row;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Fp8CacheTest, AttendsToTheRoundedKeysAndValues) {
+  for (const Layer& layer : kLayers) {
+    Sequence sequence = make_sequence({layer.shape}, causal_rows(300, 300));
+    const Floats attended = run({{&sequence, 0, 300}}).slice(280, 20);
+    for (Rows* input : {&sequence.inputs.k, &sequence.inputs.v}) {
+      *input = upload(rounded(read(*input), layer.shape.head_size));
+    }
+    EXPECT_TRUE(all_close(attended, twin({&sequence, 280, 20}), 24 * 0x1p-9)) << "head size " << layer.shape.head_size;
+  }
+}
+
+// A row that sees one key returns its value. Their magnitudes span far more than FP8's range.
+TEST_P(Fp8CacheTest, ScalesEachTokenAndHead) {
+  for (const int size : {8, 72, 128, 256, 512}) {
+    Sequence sequence = make_sequence({{2, 2, size}}, causal_rows(70, 1));
+    Floats values = random_floats(70, 2 * size);
+    for (size_t i = 0; i < values.values.size(); ++i) {
+      values.values[i] = std::ldexp(values.values[i], 13 - static_cast<int>(i / size * 7 % 45));
+    }
+    sequence.inputs.v = upload(values);
+    const Floats expected = rounded(values, size);
+    Doubles exact(expected.rows, expected.cols);
+    std::ranges::copy(expected.values, exact.values.begin());
+    EXPECT_TRUE(all_close(run({{&sequence, 0, 70}}), exact, 0)) << "head size " << size;
+  }
+  EXPECT_LT(backend().page_layer_bytes({8, 8, 128}), 1.05 * 2 * 8 * kPageSlots * 128);
 }
 
 }  // namespace

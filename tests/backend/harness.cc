@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/floats.h"
 #include "base/keyed_random.h"
+#include "base/rounding.h"
 
 namespace stretto {
 namespace {
@@ -77,6 +78,11 @@ std::vector<TestDevice> test_devices() {
   return devices;
 }
 
+std::vector<TestDevice> fp8_kv_devices() {
+  return {{.name = "cuda_fp8_kv", .options = {.kv_cache = KvFormat::kFp8}},
+          {.name = "cuda_sm80_fp8_kv", .force_sm80 = true, .options = {.kv_cache = KvFormat::kFp8}}};
+}
+
 std::ostream& operator<<(std::ostream& stream, const WeightOptions& options) {
   constexpr const char* kFormats[] = {"BF16", "F16", "F32", "affine4", "affine8", "FP8", "NVFP4"};
   constexpr const char* kTypes[] = {"BF16", "F16", "F32", "E4M3"};
@@ -96,7 +102,10 @@ std::vector<WeightOptions> every_weight_format() {
           {WeightFormat::kAffine8, 128, FloatType::kF16},
           {WeightFormat::kFp8},
           {.format = WeightFormat::kFp8, .scale_type = FloatType::kF32},
-          {WeightFormat::kNvfp4}};
+          {WeightFormat::kNvfp4},
+          {WeightFormat::kFp8, 128, FloatType::kF32},
+          {WeightFormat::kAffine4, 16, FloatType::kF16},
+          {WeightFormat::kAffine8, 16, FloatType::kF16}};
 }
 
 float round_to_bf16(float value) { return from_bf16(to_bf16(value)); }
@@ -143,14 +152,16 @@ void BackendTest::SetUp() {
 }
 
 std::unique_ptr<Backend> BackendTest::open(int threads) {
-  if (!on_gpu()) return make_cpu_backend({threads}, GetParam().simd_target);
+  BackendOptions options = GetParam().options;
+  options.threads = threads;
+  if (!on_gpu()) return make_cpu_backend(options, GetParam().simd_target);
   struct KernelSwitch {
     explicit KernelSwitch(bool sm80) {
       sm80 ? setenv("STRETTO_CUDA_KERNELS", "sm80", 1) : unsetenv("STRETTO_CUDA_KERNELS");
     }
     ~KernelSwitch() { unsetenv("STRETTO_CUDA_KERNELS"); }
   } const kernel_switch(GetParam().force_sm80);
-  return open_backend("cuda", {threads});
+  return open_backend("cuda", options);
 }
 
 bool BackendTest::brief() { return std::getenv("STRETTO_CUDA_RACECHECK") != nullptr; }
@@ -198,10 +209,10 @@ TestWeights BackendTest::random_weights(int rows, int cols, const WeightOptions&
       break;
     }
     case WeightFormat::kFp8:
-      view.group_size = cols;
+      view.group_size = options.group_size == 128 ? 128 : cols;
       view.values =
           planes->add(cols, 1, [&] { return static_cast<uint32_t>(uniform_int(127) + 128 * uniform_int(2)); });
-      view.scales = floats(1, view.scale_type, limit / 220, limit / 140);
+      view.scales = floats(ceil_div(cols, view.group_size), view.scale_type, limit / 220, limit / 140);
       break;
     case WeightFormat::kNvfp4:
       view.group_size = 16;

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/options.h"
 
 namespace stretto {
 
@@ -23,11 +24,15 @@ struct TestDevice {
   std::string name;
   std::string simd_target;  // Empty for a GPU.
   bool force_sm80 = false;
+  BackendOptions options;
 
   friend std::ostream& operator<<(std::ostream& stream, const TestDevice& device) { return stream << device.name; }
 };
 
 std::vector<TestDevice> test_devices();
+
+// The GPU's two kernel sets with an FP8 KV cache.
+std::vector<TestDevice> fp8_kv_devices();
 
 #define STRETTO_ON_EVERY_BACKEND(suite) \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(test_devices()), testing::PrintToStringParamName())
@@ -56,7 +61,7 @@ using Doubles = Table<double>;
 
 struct WeightOptions {
   WeightFormat format = WeightFormat::kBf16;
-  int group_size = 64;                      // Of the affine formats.
+  int group_size = 64;                      // Of the affine formats. With FP8, 128 is block FP8.
   FloatType scale_type = FloatType::kBf16;  // Of the affine formats and FP8.
   bool overlapping_rows = false;
 };

@@ -60,6 +60,8 @@ TEST_P(MatmulTest, ReadsEveryFormat) {
   expect_matmul(9, 70, 576, {WeightFormat::kAffine8, 64});
   expect_matmul(9, 70, 48, {WeightFormat::kNvfp4});
   expect_matmul(9, 70, 72, {WeightFormat::kFp8});
+  expect_matmul(9, 70, 704, {WeightFormat::kFp8, 128});
+  expect_matmul(9, 70, 48, {WeightFormat::kAffine8, 16});
 }
 
 // Activations that 8 bits hold exactly leave the CPU's integer matmuls no excuse.
