@@ -13,6 +13,7 @@ from typing import Any
 from harness import Cell, Results, make_parser, run_json, run_sections, stretto_bench, table
 
 FORMATS = {"none": "BF16", "fp8": "FP8", "int8": "int8", "int4": "int4"}
+LOSSY = {"activations": "activations", "kv_cache": "KV"}
 NEMOTRON = {"shape": "nemotron-8b", "rows": "1,8,16,32,64,128,256", "prefill": 2048, "repeats": 20}
 GEMMA = {"shape": "diffusion-gemma", "sections": "steps", "rows": "16,32,64,128", "repeats": 20}
 QWEN = {"shape": "qwen3-8b", "sections": "speculation", "repeats": 20}
@@ -21,16 +22,23 @@ QWEN = {"shape": "qwen3-8b", "sections": "speculation", "repeats": 20}
 RUNS: dict[str, dict[str, object]] = {
     "nemotron": NEMOTRON,
     "nemotron-fp8": NEMOTRON | {"quantize": "fp8"},
+    "nemotron-fp8-activations": NEMOTRON | {"quantize": "fp8", "activations": "fp8"},
     "nemotron-int8": NEMOTRON | {"quantize": "int8"},
     "nemotron-int4": NEMOTRON | {"quantize": "int4"},
     "nemotron-long": NEMOTRON | {"context": 32768, "rows": "1,16", "prefill": 20480, "repeats": 3},
     "gemma": GEMMA,
     "gemma-fp8": GEMMA | {"quantize": "fp8", "experts": 84},
+    "gemma-fp8-long": GEMMA | {"quantize": "fp8", "experts": 84, "context": "4096,32768", "rows": 32},
+    "gemma-fp8-activations": GEMMA
+    | {"quantize": "fp8", "activations": "fp8", "experts": 84, "context": 4096, "rows": 32},
+    "gemma-int4": GEMMA | {"quantize": "int4", "experts": 84, "rows": 32},
     "dflash": QWEN | {"requests": 1, "context": 1000},
     "dflash-long": QWEN | {"requests": 1, "context": 16000},
     "dflash-batch": QWEN | {"requests": 16, "context": 1000},
     "dflash-batch-long": QWEN | {"requests": 16, "context": 16000},
+    "dflash-batch-long-fp8-kv": QWEN | {"requests": 16, "context": 16000, "kv_cache": "fp8"},
 }
+SERVED = {"served-qwen": "qwen3-8b", "served-gemma": "diffusion-gemma"}  # Workloads of gpu_serving.py.
 PEERS = {"pytorch": "pytorch_nemotron.py", "transformers": "transformers_gemma.py"}
 
 
@@ -38,8 +46,9 @@ def rows_of(results: Results, key: str) -> Iterator[dict[str, Any]]:
     """The rows of one table of `stretto bench`, from every section that has it."""
     for name in RUNS:
         run = results.get(name, {})
+        lossy = [f"FP8 {text}" for flag, text in LOSSY.items() if flag in RUNS[name]]
         for row in run.get(key, []):
-            yield {**row, "section": name, "weights": FORMATS[run["quantize"]]}
+            yield {**row, "section": name, "weights": ", ".join([FORMATS[run["quantize"]], *lossy])}
 
 
 def pick(row: dict[str, Any], keys: str) -> list[Cell]:
@@ -68,29 +77,68 @@ def pass_tables(results: Results) -> str:
 def step_table(results: Results) -> str:
     peer = results.get("transformers", {}).get("ms", {})
     rows = [
-        pick(row, "weights denoiser rows experts_mean floor_ms ms")
+        pick(row, "weights context denoiser rows experts_mean floor_ms ms")
         + [
             peer.get(name) if (row["section"], row["denoiser"]) == ("gemma", "standard") else None
             for name in ("eager", "compiled")
         ]
         for row in rows_of(results, "steps")
     ]
-    headings = ["Weights", "Denoiser", "Rows", "Experts a layer", "Floor", "Stretto", "transformers", "and compiled"]
+    headings = [
+        "Weights",
+        "Context",
+        "Denoiser",
+        "Rows",
+        "Experts a layer",
+        "Floor",
+        "Stretto",
+        "transformers",
+        "and compiled",
+    ]
     return table("DiffusionGemma, ms a step", headings, rows)
 
 
 def speculation_tables(results: Results) -> str:
-    rounds = "requests context plain_ms round_ms round_in_plain_steps chain_ms tree_ms tree_in_chains"
-    rates = "requests context acceptance plain best_block fixed auto"
+    rounds = "weights requests context plain_ms round_ms round_in_plain_steps chain_ms tree_ms tree_in_chains"
+    rates = "weights requests context acceptance plain best_block fixed auto"
     return table(
         "Qwen3-8B with DFlash, ms a round",
-        ["Requests", "Context", "Plain", "Block of 16", "In plain steps", "Chain", "64-node tree", "In chains"],
+        [
+            "Weights",
+            "Requests",
+            "Context",
+            "Plain",
+            "Block of 16",
+            "In plain steps",
+            "Chain",
+            "64-node tree",
+            "In chains",
+        ],
         [pick(row, rounds) for row in rows_of(results, "rounds")],
     ) + table(
         "Qwen3-8B with DFlash and scripted acceptance, tokens a second",
-        ["Requests", "Context", "Acceptance", "Plain", "Best block", "Fixed", "`auto`", "`auto` over the best"],
+        [
+            "Weights",
+            "Requests",
+            "Context",
+            "Acceptance",
+            "Plain",
+            "Best block",
+            "Fixed",
+            "`auto`",
+            "`auto` over the best",
+        ],
         [[*pick(row, rates), f"{row['auto_over_best']:.1%}"] for row in rows_of(results, "speculation")],
     )
+
+
+def served_table(results: Results) -> str:
+    rows: list[list[Cell]] = [
+        [model, f"`{row['flags']}`", *pick(row, "clients tokens_per_second first_ms token_ms")]
+        for name, model in SERVED.items()
+        for row in results.get(name, [])
+    ]
+    return table("Served", ["Model", "Flags", "Clients", "Tokens/s", "First token, ms", "Later tokens, ms"], rows)
 
 
 def tables(results: Results) -> str:
@@ -101,16 +149,19 @@ def tables(results: Results) -> str:
     ]
     headings = ["Section", "Device", "Reads, GB/s", "Weights", "KV in use", "Peak", "Peak over both"]
     memory = table("Devices, and memory in GB", headings, devices)
-    return pass_tables(results) + step_table(results) + speculation_tables(results) + memory
+    return pass_tables(results) + step_table(results) + speculation_tables(results) + served_table(results) + memory
 
 
 def main() -> int:
-    parser = make_parser(__doc__, "gpu", [*RUNS, *PEERS])
+    parser = make_parser(__doc__, "gpu", [*RUNS, *SERVED, *PEERS])
     parser.add_argument("--compile", action="store_true", help="also run the peers compiled, which takes minutes")
     arguments = parser.parse_args()
     sections: dict[str, Callable[[], Any]] = {
         name: partial(stretto_bench, arguments.build, device="cuda", **flags) for name, flags in RUNS.items()
     }
+    for name, workload in SERVED.items():
+        serving = Path(__file__).with_name("gpu_serving.py")
+        sections[name] = partial(run_json, sys.executable, serving, arguments.build / "stretto", workload)
     for name, script in PEERS.items():
         flags = ["--compile"] if arguments.compile else []
         sections[name] = partial(run_json, sys.executable, Path(__file__).with_name(script), *flags)

@@ -1,7 +1,6 @@
 #include "bench/shapes.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "checkpoint/random_weights.h"
@@ -17,11 +16,18 @@ constexpr std::string_view kNemotron = R"("model_type": "nemotron_labs_diffusion
 constexpr std::string_view kQwen3 = R"("model_type": "qwen3", "vocab_size": 151936, "num_key_value_heads": 8,
     "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1000000)";
 
-constexpr std::string_view kDiffusionGemma = R"("model_type": "diffusion_gemma", "vocab_size": 262144,
+constexpr std::string_view kQwen35 = R"("vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25})";
+
+constexpr std::string_view kGemma = R"("vocab_size": 262144, "tie_word_embeddings": true,
     "num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2, "sliding_window": 1024,
     "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704, "max_position_embeddings": 262144,
     "rope_parameters": {"sliding_attention": {"rope_type": "default"},
                         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})";
+
+// The family's defaults are the sizes of LLaDA2.0-mini.
+constexpr std::string_view kLlada2 = R"("model_type": "llada2_moe")";
 
 struct Shape {
   std::string_view name;
@@ -33,14 +39,23 @@ struct Shape {
   int dflash_layers = 0;  // Its drafter has the same widths.
 };
 
-constexpr std::array<Shape, 6> kShapes = {{
+constexpr Shape kShapes[] = {
     {"nemotron-3b", kNemotron, 26, 3072, 9216, R"("rope_theta": 1e6)"},
     {"nemotron-8b", kNemotron, 34, 4096, 14336, R"("rope_theta": 1e6)"},
     {"nemotron-14b", kNemotron, 40, 5120, 16384, R"("rope_theta": 1e9)"},
-    {"diffusion-gemma", kDiffusionGemma, 30, 2816, 2112, R"("canvas_length": 256)"},
+    {"diffusion-gemma", kGemma, 30, 2816, 2112, R"("model_type": "diffusion_gemma", "canvas_length": 256)"},
+    {"gemma4-26b", kGemma, 30, 2816, 2112,
+     R"("model_type": "gemma4_text", "enable_moe_block": true, "attention_k_eq_v": true, "final_logit_softcapping": 30)"},
+    {"llada2-mini", kLlada2, 20, 2048, 5120, R"("num_experts": 256, "num_experts_per_tok": 8)"},
     {"qwen3-0.6b", kQwen3, 28, 1024, 3072, R"("num_attention_heads": 16, "tie_word_embeddings": true)"},
     {"qwen3-8b", kQwen3, 36, 4096, 12288, R"("num_attention_heads": 32)", 5},
-}};
+    {"qwen3.5-27b", kQwen35, 64, 5120, 17408,
+     R"("model_type": "qwen3_5_text", "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48)"},
+    {"qwen3.5-35b-a3b", kQwen35, 40, 2048, 512,
+     R"("model_type": "qwen3_5_moe_text", "num_attention_heads": 16, "num_key_value_heads": 2,
+        "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512)"},
+};
 
 const Shape& find_shape(std::string_view name) {
   std::vector<std::string> names;
@@ -58,14 +73,19 @@ Config make_config(const Shape& shape, int layers, std::string_view more_keys = 
       std::string(shape.name));
 }
 
-// Gives the later experts router rows of zeros. Their logits are 0, which about half of the others' exceed.
-class LimitedRouters final : public Weights {
+// Random weights in one format, with the exceptions that make a shape run like a published checkpoint.
+class ShapeWeights final : public Weights {
  public:
-  LimitedRouters(std::unique_ptr<Weights> weights, int experts) : weights_(std::move(weights)), experts_(experts) {}
+  // With `bf16_embedding` the token embedding is BF16 whatever the format. If `experts` is not 0, the later experts get
+  // router rows of zeros. Their logits are 0, which about half of the others' exceed.
+  ShapeWeights(WeightFormat format, bool bf16_embedding, int experts)
+      : weights_(make_random_weights(format, 0)), bf16_embedding_(bf16_embedding), experts_(experts) {}
 
   WeightView matrix(const std::string& module, int rows, int cols) override {
-    if (!module.ends_with("router.proj")) return weights_->matrix(module, rows, cols);
-    const WeightView full = routers_->matrix(module, rows, cols);
+    if (bf16_embedding_ && module.ends_with("embed_tokens")) return bf16_->matrix(module, rows, cols);
+    const bool is_router = module.ends_with("router.proj") || module.ends_with("mlp.gate");
+    if (!is_router || experts_ == 0) return weights_->matrix(module, rows, cols);
+    const WeightView full = bf16_->matrix(module, rows, cols);
     const size_t stride = cols * sizeof(uint16_t);
     const auto values = std::make_shared<std::vector<std::byte>>(rows * stride);
     for (int row = 0; row < experts_; ++row) std::copy_n(full.values.row(row), stride, values->data() + row * stride);
@@ -89,17 +109,17 @@ class LimitedRouters final : public Weights {
 
  private:
   std::unique_ptr<Weights> weights_;
-  std::unique_ptr<Weights> routers_ = make_random_weights(WeightFormat::kBf16, 0);
+  std::unique_ptr<Weights> bf16_ = make_random_weights(WeightFormat::kBf16, 0);
+  bool bf16_embedding_;
   int experts_;
 };
 
-void limit_experts(ModelSource& source, int experts) {
-  const int all = source.config.get<int>("num_experts", 0);
-  if (all == 0) reject("{} has no experts to limit", source.config.name());
+void check_expert_limit(const Config& config, int experts) {
+  const int all = config.get<int>("num_experts", 0);
+  if (all == 0) reject("{} has no experts to limit", config.name());
   // With fewer, too few logits would be above the zeros.
-  const int least = 4 * source.config.size("top_k_experts");
+  const int least = 4 * config.size(config.has("top_k_experts") ? "top_k_experts" : "num_experts_per_tok");
   if (experts < least || experts > all) reject("experts is {}; expected {} to {}", experts, least, all);
-  source.weights = std::make_unique<LimitedRouters>(std::move(source.weights), experts);
 }
 
 }  // namespace
@@ -109,8 +129,11 @@ LoadedModel load_shape(std::unique_ptr<Backend> backend, const BenchOptions& opt
   if (options.layers > shape.layers) reject("layers is {}, but {} has {}", options.layers, shape.name, shape.layers);
   const int layers = options.layers > 0 ? options.layers : shape.layers;
   const WeightFormat format = parse_quantization(options.engine.quantize).value_or(WeightFormat::kBf16);
-  ModelSource target{make_config(shape, layers), make_random_weights(format, 0)};
-  if (options.experts > 0) limit_experts(target, options.experts);
+  const Config config = make_config(shape, layers);
+  if (options.experts > 0) check_expert_limit(config, options.experts);
+  // Published FP8 checkpoints keep an embedding that is also the head in BF16.
+  const bool bf16_embedding = format == WeightFormat::kFp8 && config.get<bool>("tie_word_embeddings", false);
+  ModelSource target{config, std::make_unique<ShapeWeights>(format, bf16_embedding, options.experts)};
 
   std::optional<ModelSource> drafter;
   if (with_drafter && shape.dflash_layers > 0) {

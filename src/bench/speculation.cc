@@ -32,6 +32,9 @@ class ScriptedDrafter final : public Drafter {
   DraftOffer offer() override { return real_->offer(); }
   void plan(Plan& plan) override { real_->plan(plan); }
   std::span<const Token> drafts() const override { return drafts_; }
+  std::span<const float> confidences() const override { return real_->confidences(); }
+  void want_steps() override { real_->want_steps(); }
+  void stop() override { real_->stop(); }
 
   void start(int count) override {
     real_->start(count);
@@ -172,7 +175,7 @@ void time_workload(const Rig& rig, const DrafterTraits& drafter, int requests, i
                    .block = drafter.block_size,
                    .plain = plain.median_step,
                    .round = workload.median_round(whole, kCostAcceptance, kCostRounds)};
-  if (drafter.kind == DraftKind::kDflash && requests == 1 && rig.model.target->cache_layout().state_bytes == 0) {
+  if (drafter.gives_trees && requests == 1 && rig.model.target->cache_layout().state_bytes == 0) {
     times.chain = workload.median_round(whole, std::nullopt, rig.options.repeats);
     whole.tree_size = kMaxTreeNodes;
     times.tree = workload.median_round(whole, std::nullopt, rig.options.repeats);
