@@ -34,11 +34,9 @@ std::span<const uint32_t> Constraint::mask_after(std::span<const Token> tokens, 
   const size_t score = plan.requests().size();
   if (masks_.size() <= score) masks_.resize(score + 1);
   std::vector<uint32_t>& mask = masks_[score];
-  matcher_.fill(mask);
-  if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) {
-    fail("no token of this model can continue the reply as its schema demands");
-  }
-  return mask;
+  const int allowed = matcher_.fill(mask);
+  if (allowed == 0) fail("no token of this model can continue the reply as its schema or grammar demands");
+  return allowed == matcher_.vocab_size() ? std::span<const uint32_t>() : mask;
 }
 
 std::vector<Token> Constraint::forced_after(std::span<const Token> tokens) {

@@ -1,38 +1,46 @@
-// The grammar of a whole reply after its thought: an answer in JSON, tool calls in the model's own syntax, or either.
+// The grammar of a whole reply after its thought: an answer, tool calls in the model's own syntax, or both.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "grammar/matching/graph.h"
+#include "text/reply_syntax.h"
 
 namespace stretto {
 
 // What a request allows a reply to be. It points into the request.
 struct OutputConstraint {
-  const Json* schema = nullptr;    // Of an answer, if one is allowed.
-  std::vector<const Json*> tools;  // The functions that may be called, each an object whose `name` is a string.
-  bool several_calls = false;
+  enum class Answer {
+    kAnything,  // No rule applies, to calls either.
+    kFreeText,  // Any text, in which only the calls are held.
+    kNone,      // There must be a call.
+    kSchema,    // This and the next two are instead of calls.
+    kRegex,
+    kChoice,
+    kGrammar,  // Of the whole reply.
+  };
+
+  bool is_free() const { return answer == Answer::kAnything || answer == Answer::kFreeText; }
+  bool is_verbatim() const { return answer >= Answer::kRegex; }  // Whether even its white space is prescribed.
+
+  Answer answer = Answer::kAnything;
+  const Json* definition = nullptr;  // The schema, regular expression, list of choices or GBNF.
+  std::string field;                 // The request's field that holds it.
+
+  std::vector<const Json*> tools;       // The functions that may be called, each an object whose `name` is a string.
+  std::vector<std::string> tool_names;  // Of all that the model has been shown.
+  bool several_calls = true;
 };
 
 namespace grammar {
 
-// The forms that text/reply/call_reader.h reads.
-enum class CallForm { kHermes, kLlama, kXml, kGemma };
+// Equal for constraints that have the same rules.
+std::string constraint_key(const OutputConstraint& constraint);
 
-// The markers are spelled in the grammar's alphabet.
-struct CallSyntax {
-  CallForm form = CallForm::kHermes;
-  std::string open;
-  std::string close;
-  std::string string_quote;
-};
-
-// Equal for shapes that have the same rules.
-std::string shape_key(const OutputConstraint& shape);
-
-// In EBNF. Rejects a schema that cannot be enforced.
-std::string write_reply_rules(const OutputConstraint& shape, const CallSyntax& syntax);
+// The markers of `syntax` are spelled in the grammar's alphabet. Rejects what cannot be enforced.
+Graph write_reply_rules(const OutputConstraint& constraint, const ReplySyntax& syntax, const MarkerTexts& markers);
 
 }  // namespace grammar
 }  // namespace stretto

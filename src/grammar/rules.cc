@@ -1,39 +1,29 @@
 #include "grammar/rules.h"
 
-#include <cctype>
+#include <utility>
 
 #include "base/error.h"
 
 namespace stretto::grammar {
 namespace {
 
-constexpr size_t kMaxParts = 50'000;
-constexpr size_t kMaxTextPositions = 1024;
-constexpr size_t kBytesPerPart = 16;  // Of a rule's body.
+constexpr size_t kMaxParts = 200'000;
+
+// What counts as one part: bytes of a rule, steps in building an automaton, and entries of a terminal's tables.
+constexpr size_t kBytesPerPart = 4;
+constexpr size_t kStepsPerPart = 32;
+constexpr size_t kEntriesPerPart = 128;
 
 // XGrammar's time grows faster than the length of a rule, and faster still with that of a literal.
 constexpr size_t kMaxRuleBytes = size_t{128} << 10;
 constexpr size_t kMaxLiteralBytes = 4096;
 
-bool is_name_char(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
-
-// The size of the literal, character class, name or single character that printed EBNF begins with.
-size_t lexeme_size(std::string_view text) {
-  size_t size = 1;
-  if (text[0] == '"' || text[0] == '[') {
-    const char close = text[0] == '"' ? '"' : ']';
-    while (text.at(size) != close) size += text[size] == '\\' ? 2 : 1;
-    return size + 1;
-  }
-  while (is_name_char(text[0]) && size < text.size() && is_name_char(text[size])) ++size;
-  return size;
-}
-
 }  // namespace
 
 std::string literal(std::string_view text) {
-  if (text.size() > kMaxLiteralBytes)
-    reject("a key, enum or const has a string of more than {} bytes", kMaxLiteralBytes);
+  if (text.size() > kMaxLiteralBytes) {
+    reject("a key, enum, const or choice has a string of more than {} bytes", kMaxLiteralBytes);
+  }
   std::string quoted = "\"";
   for (const char c : text) {
     const bool plain = static_cast<unsigned char>(c) >= ' ' && c != '"' && c != '\\';
@@ -45,16 +35,15 @@ std::string literal(std::string_view text) {
 std::string choice(std::span<const std::string> expressions) {
   std::string joined;
   for (const std::string& expression : expressions) joined += (joined.empty() ? "(" : " | ") + expression;
+  if (joined.size() > kMaxRuleBytes) reject("an enum, a const, a choice or a list of tools is too large");
   return joined + ')';
 }
 
-std::string hole_name(size_t index) { return strformat("@{}", index); }
-
 std::string Rules::new_name() { return strformat("r{}", named_++); }
 
+// It never rejects, so a rule that others refer to can always be completed. The next `spend_parts` does.
 void Rules::define(std::string_view head, std::string_view body) {
-  if (body.size() > kMaxRuleBytes) reject("an enum, a const or a list of tools is too large");
-  spend_parts(1 + body.size() / kBytesPerPart);
+  parts_ += 1 + body.size() / kBytesPerPart;
   text_ += strformat("{} ::= {}\n", head, body);
 }
 
@@ -64,34 +53,38 @@ std::string Rules::add(const std::string& body) {
   return entry->second;
 }
 
-std::string Rules::adopt(std::string_view printed, std::string_view space, std::span<const std::string> holes) {
-  constexpr std::string_view kHole = R"("\"@)";
-  constexpr std::string_view kSpace = R"([ \n\r\t]*)";
-  const std::string prefix = new_name() + '_';
-  while (!printed.empty()) {
-    const std::string_view lexeme = printed.starts_with(kSpace) ? kSpace : printed.substr(0, lexeme_size(printed));
-    printed.remove_prefix(lexeme.size());
-    if (lexeme == kSpace) {
-      text_ += space;
-    } else if (lexeme.starts_with(kHole)) {
-      text_ += holes[std::stoul(std::string(lexeme.substr(kHole.size())))];
-    } else {
-      if (std::isalpha(static_cast<unsigned char>(lexeme[0])) != 0) text_ += prefix;
-      text_ += lexeme;
-    }
+Language Rules::language(const std::string& key, const std::function<Terms::Term(Terms&)>& make) {
+  std::shared_ptr<const Dfa>& dfa = automata_[key];
+  if (dfa) return {key, dfa};
+  Terms terms;
+  try {
+    dfa = std::make_shared<Dfa>(terms.to_dfa(make(terms)));
+  } catch (const Error&) {
+    parts_ += terms.work() / kStepsPerPart;  // A caller that goes on must not get the same work for nothing again.
+    throw;
   }
-  text_ += '\n';
-  return prefix + "root";
+  parts_ += terms.work() / kStepsPerPart;
+  return {key, dfa};
+}
+
+std::optional<std::string> Rules::terminal(const Language& language, const TerminalForm& form) {
+  const std::string key = strformat("{} {} {} {} {}", static_cast<int>(form.encoding), int{form.closer}, form.least,
+                                    form.most, language.key);
+  if (const auto known = terminal_names_.find(key); known != terminal_names_.end()) return known->second;
+  Terminal terminal(language.dfa, language.key, form, markers_);
+  parts_ += terminal.table_size() / kEntriesPerPart;
+  if (terminal.matches_nothing()) return terminal_names_[key] = std::nullopt;
+  terminals_.push_back(std::move(terminal));
+  return terminal_names_[key] = add(strformat("Token({})", terminals_.size() - 1));
 }
 
 void Rules::spend_parts(size_t count) {
   if ((parts_ += count) > kMaxParts) reject("the schema is too large: it has more than {} parts", kMaxParts);
 }
 
-void Rules::spend_text_positions(size_t count, std::string_view keyword) {
-  if ((text_positions_ += count) <= kMaxTextPositions) return;
-  reject("{} cannot be enforced: the schema's patterns and string lengths count more than {} characters in all",
-         keyword, kMaxTextPositions);
+Graph Rules::finish(std::string_view root_body) && {
+  define("root", root_body);
+  return build_graph(text_, std::move(terminals_));
 }
 
 }  // namespace stretto::grammar

@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import json
 import random
 import uuid
 from typing import Annotated, Literal
@@ -10,7 +11,7 @@ import pydantic
 
 KEYS = ["name", "kind", "age", "city", "title", "description", "tags", "id", "größe", "a/b", 'say "x"', "type", "$ref"]
 WORDS = ["owl", "fox", "whale", "red", "read", "Oslo", "東京", "a\nb", "http://x/y", ""]
-PATTERNS = [r"^[A-Z][a-z]{1,8}$", r"\d{3}-\d{2}", "^(owl|fox)s?$", "^a$|^bc$", r"^.{1,4}\.é$", "[^a-z]{2}"]
+PATTERNS = [r"^[A-Z][a-z]{1,8}$", r"^\d{3}-\d{2}$", "^(owl|fox)s?$", "^a$|^bc$", r"^.{1,4}\.é$", "^[^a-z]{2}$"]
 
 # The checkpoint, its drafter and the request's options.
 METHODS = {
@@ -151,3 +152,17 @@ def draw_cases(count):
         sampling = rng.choice([{}, {}, {"temperature": 1}, {"temperature": 0.8, "top_p": 0.9}])
         cases.append((schema, ask(draw_prompt(rng, index % 2 == 0), schema, seed=index, **sampling)))
     return cases
+
+
+def objects(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def tool(name, parameters, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def calls_of(result):
+    return [
+        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in result.get("tool_calls", [])
+    ]

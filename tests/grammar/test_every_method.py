@@ -1,9 +1,10 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pytest
-from drawn_schemas import DIFFUSION, METHODS, ask, draw_cases
+from drawn_schemas import DIFFUSION, METHODS, ask, calls_of, draw_cases, objects, tool
 from serving import CHAT, Server
 
 PROMPT = "Write JSON for June the owl, age 26, from Perth."
@@ -121,3 +122,62 @@ def test_a_tool_call_can_be_forced(run, choice):
     for call in result["tool_calls"]:
         assert call["function"]["name"] == "judge"
         validate(call["function"]["arguments"], VERDICT)
+
+
+def test_regex_choice_and_grammar(run):
+    nested = 'root ::= "(" root ")" | [a-c]{1,3} "é"'
+    cases = [
+        ({"regex": r" \d{2}\n[A-Z]{2}"}, r" \d{2}\n[A-Z]{2}"),
+        ({"choice": ["north", 'so"uth', "東"]}, 'north|so"uth|東'),
+        ({"grammar": nested}, r"\(*[a-c]{1,3}é\)*"),
+        ({"structured_outputs": {"choice": ["up", "down"], "regex": None}}, "up|down"),
+        ({"structured_outputs": {"json": '{"enum": [1, 2]}'}}, r"\s*[12]\s*"),
+    ]
+    for (_, pattern), result in zip(cases, run([ask(PROMPT, **options) for options, _ in cases]), strict=True):
+        assert result["finish_reason"] == "stop"
+        assert re.fullmatch(pattern, result["text"])
+        assert result["text"].count("(") == result["text"].count(")")
+
+
+def test_min_tokens_and_the_thinking_budget(run, method, models):
+    tokens = json.loads((models / METHODS[method][0] / "tokenizer.json").read_text())["added_tokens"]
+    ids = {token["content"]: token["id"] for token in tokens}
+    opening, closing = (
+        (ids["<|channel>"], ids["<channel|>"]) if "<channel|>" in ids else (ids["<think>"], ids["</think>"])
+    )
+    whole_vocabulary = {"turbo_topk": 1024, "turbo_repeat_guard": 0} if method == "turbo" else {}
+    thinker = {"logit_bias": {opening: 90}, "thinking_budget": 5, "max_tokens": 12, **whole_vocabulary}
+    free = run([ask(PROMPT, max_tokens=80)])[0]["token_ids"]
+    exact, longer, thought = run(
+        [ask(PROMPT, min_tokens=len(free) + extra, max_tokens=len(free) + 8) for extra in (-1, 8)]
+        + [ask(PROMPT, **thinker)]
+    )
+    assert exact["token_ids"][-1] == free[-1]
+    assert (len(longer["token_ids"]), longer["finish_reason"]) == (len(free) + 8, "length")
+    assert thought["token_ids"][:7] == [opening] * 6 + [closing]
+    assert opening not in thought["token_ids"][7:8]
+
+
+def test_calls_are_held_from_where_they_open(run):
+    weather = "What is the weather in Oslo?"
+    city = objects(city={"enum": ["Lima"]})
+    loose, strict, other = tool("get_weather", city), tool("get_weather", city, strict=True), tool("judge", VERDICT)
+    allowed = {
+        "type": "allowed_tools",
+        "allowed_tools": {"mode": "auto", "tools": [{"type": "function", "function": {"name": "judge"}}]},
+    }
+    free, held, narrowed, none, chat, strict_chat = run(
+        [
+            ask(weather, tools=[loose]),
+            ask(weather, tools=[strict]),
+            ask(weather, tools=[loose, other], tool_choice=allowed, parallel_tool_calls=False),
+            ask(weather, tools=[loose], tool_choice="none", max_tokens=30),
+            ask(PROMPT, logprobs=True),
+            ask(PROMPT, logprobs=True, tools=[strict]),
+        ]
+    )
+    assert calls_of(free) == [("get_weather", {"city": "Oslo"})]
+    assert calls_of(held)[0] == ("get_weather", {"city": "Lima"})
+    assert [name for name, _ in calls_of(narrowed)] == ["judge"]
+    assert free["token_ids"][0] not in none["token_ids"]
+    assert outcome(chat) == outcome(strict_chat)

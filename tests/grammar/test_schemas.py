@@ -6,16 +6,12 @@ import shutil
 import jsonschema
 import pydantic
 import pytest
-from drawn_schemas import Kind, Word, ask, draw_cases
+from drawn_schemas import Kind, Word, ask, calls_of, draw_cases, objects, tool
 from scripted_model import write_scripted_model
 from serving import Server, user
 
 PROMPT = "Write JSON for June the owl, age 26, from Perth."
 WILD = {"temperature": 100}  # Every allowed token is about as likely as any other.
-
-
-def objects(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def nested(depth):
@@ -29,6 +25,7 @@ def doubling(depth):
 
 
 NODE = objects(tag={"const": "node"}, next={"$ref": "#"})
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 TRICKY = [
     objects(a=objects(title={"type": "boolean"}), b=objects(title={"type": "null"})),
     {"type": "object", "required": ["unlisted"], "additionalProperties": {"type": "boolean"}},
@@ -49,7 +46,47 @@ TRICKY = [
     {"type": "number", "minimum": -1e300, "maximum": -0.5},
     {"type": "integer", "minimum": 0.5},
     {"type": "number", "multipleOf": 7},
-    *({"format": name} for name in ("date", "date-time", "duration", "ipv4", "ipv6", "uuid")),
+    *({"format": name} for name in ("date", "date-time", "duration", "ipv4", "ipv6", "uuid", "uuid4")),
+    *({"format": name, "maxLength": 24} for name in ("email", "uri", "regex", "json-pointer", "colour")),
+    {"pattern": "^[a-z]{1,129}$"},
+    {"pattern": r"\.json$", "minLength": 7, "maxLength": 9},
+    {"pattern": r'^"\\\n[😀-😂]\u00e9$'},
+    {"pattern": r"^(?!\.)(?!.*\.\.)(?=.*b)[ab.]{4,6}$"},
+    {"format": "date", "pattern": "^2024-02"},
+    {"enum": ["a", "bb", 3, 30, [1], {"a": 1}], "maxLength": 1, "maximum": 5, "minItems": 2, "required": ["b"]},
+    {"type": "integer", "minimum": -(2**53), "maximum": 2**53, "multipleOf": 5},
+    {"type": "integer", "minimum": -103, "exclusiveMaximum": -97},
+    {"type": "number", "exclusiveMinimum": 0.3, "maximum": 1.1},
+    {
+        "patternProperties": {"^a{1,3}$": {"const": 1}, "^[ab]$": {"type": "null"}},
+        "minProperties": 1,
+        "maxProperties": 2,
+    },
+    objects(a={"type": "integer"}) | {"patternProperties": {"^[ab]$": {"enum": [4, "x"]}}, "maxProperties": 2},
+    {"allOf": [objects(a={"minimum": 2}), {"properties": {"a": {"type": "integer", "maximum": 3}}}]},
+    {
+        "allOf": [
+            {"properties": {"a": {"const": 1}, "b": {"const": 1}}},
+            objects(a={}) | {"additionalProperties": False},
+        ]
+    },
+    {"properties": {"next": {"allOf": [{"$ref": "#"}, objects(n={"const": 1})]}}},
+    {"properties": {"never": {"type": "string", "enum": [1]}, "nor": {"not": {}}}},
+    {"type": "array", "items": {"enum": [1, 2, "a"]}, "uniqueItems": True, "minItems": 2},
+    {"type": "array", "items": {"enum": list(range(12))}, "uniqueItems": True, "maxItems": 4},
+    {"properties": {"a": {"const": 1}, "b": {"const": 2}}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    {"type": "string", "maxLength": 2, "pattern": "^[ab]+$", "not": {"enum": ["a", "ab"]}},
+    {"oneOf": [{"type": "string", "pattern": "^[ab]$"}, {"type": "string", "pattern": "^[bc]$"}, {"enum": ["c", 1]}]},
+    objects(k={"enum": [1, 2]})
+    | {"if": objects(k={"const": 1}), "then": objects(a={"const": 1}), "else": objects(b={"const": 2})},
+    {"properties": {"a": {"const": 1}, "b": {"const": 2}}, "dependentRequired": {"a": ["b"]}},
+    {
+        "$ref": "#/$defs/a%20b",
+        "$defs": {"a b": {"$id": "http://x/b", "$ref": "#/$defs/c", "$defs": {"c": {"const": 1}}}},
+    },
+    DRAFT_4 | {"type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 3, "exclusiveMaximum": False},
+    DRAFT_4 | {"type": "array", "items": [{"enum": [1]}, {"type": "null"}], "additionalItems": False},
+    DRAFT_4 | {"properties": {"a": {"$ref": "#n"}}, "required": ["a"], "definitions": {"n": {"id": "#n", "enum": [7]}}},
 ]
 
 
@@ -67,25 +104,22 @@ def test_random_tokens_stay_within_tricky_schemas(batch):
 
 
 REFUSED = [
-    *((word, {word: {}}) for word in ("not", "if", "contains", "patternProperties", "dependentRequired")),
+    *((word, {word: {}}) for word in ("not", "contains", "unevaluatedProperties")),
     ("uniqueItems", objects(a={"type": "array", "uniqueItems": True})),
     ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
     ("multipleOf", {"type": "number", "multipleOf": 0.1}),
-    ("multipleOf", {"type": "integer", "minimum": 0, "multipleOf": 3}),
-    ("maxLength", {"type": "string", "pattern": "a+", "maxLength": 3}),
+    ("maxLength", {"type": "string", "pattern": "a{4}", "maxLength": 3}),
     ("minLength", {"type": "string", "minLength": 10**12}),
     ("minItems", {"type": "array", "minItems": 3, "maxItems": 2}),
     ("minProperties", {"type": "object", "minProperties": 2}),
     ("minimum", {"type": "number", "minimum": 1e-9, "maximum": 2e-9}),
-    ("exclusiveMinimum", {"type": "number", "exclusiveMinimum": True}),
-    ("format", {"type": "string", "format": "colour"}),
-    ("enum", {"enum": ["a", "bb"], "maxLength": 1}),
+    ("exclusiveMinimum", {"type": "number", "exclusiveMinimum": "1"}),
+    ("format", {"type": "string", "format": "date", "pattern": "x"}),
     ("enum", {"enum": []}),
-    ("items", {"type": "array", "items": [{}]}),
     ("type", {"type": "text"}),
     ("required", {"type": "object", "required": ["a"], "additionalProperties": False}),
-    ("additionalProperties", {"allOf": [objects(a={}), {"additionalProperties": False}]}),
-    *(("pattern", {"pattern": p}) for p in ("(?=a)b", r"(a)\1", "a^b", "(a", 'a"', r"[\n]", "((a{99}){99}){99}")),
+    ("required", {"allOf": [objects(a={}), {"additionalProperties": False}]}),
+    *(("pattern", {"pattern": p}) for p in ("(?<=a)b", r"(a)\1", "a^b", "(a", "[a", "^((a{99}){99}){99}$")),
     ("pattern", {"pattern": "(" * 900 + ")" * 900}),
     *(("$ref", {"$ref": target}) for target in ("#", "#/nowhere", "other.json", 3)),
     ("$ref", {"allOf": [{"$ref": "#"}]}),
@@ -114,7 +148,7 @@ def test_bad_options_are_refused(batch):
         "needs tools": {"tool_choice": "required"},
         "not in tools": {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [tool("f", {})]},
         "tool_choice must be": {"tool_choice": "always"},
-        "tool 'f': not cannot": {"tool_choice": "required", "tools": [tool("f", {"not": {}})]},
+        "tool 'f': contains cannot": {"tools": [tool("f", {"contains": {}}, strict=True)]},
         "ignore_eos": {"response_format": {"type": "json_object"}, "ignore_eos": True},
     }
     for words, result in zip(
@@ -123,19 +157,13 @@ def test_bad_options_are_refused(batch):
         assert words in result["error"]
 
 
-def tool(name, parameters):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
-
-def calls_of(result):
-    return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in result["tool_calls"]]
-
-
 @pytest.mark.parametrize(
     ("model", "mention", "options"),
     [
         ("qwen3", "", {}),
         ("qwen3", "<|python_tag|>", {}),
+        ("qwen3", "[TOOL_CALLS]", {}),
+        ("qwen3", "[TOOL_CALLS][ARGS]", {}),
         ("nemotron", "<function=", {"generation_mode": "diffusion"}),
         ("gemma4", "", {}),
         ("diffusion-gemma", "", {}),
@@ -165,6 +193,8 @@ XML = '<parameter=town>\nÅ "b"\n</p>\n</parameter>\n<parameter=days>\n[1, 2]\n<
 CALLS = {
     "hermes": ("", f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': ARGUMENTS})}\n</tool_call>"),
     "llama": ("<|python_tag|>", json.dumps({"name": "f", "parameters": ARGUMENTS})),
+    "mistral": ("[TOOL_CALLS][ARGS]", f"[TOOL_CALLS]f[ARGS]{json.dumps(ARGUMENTS)}"),
+    "mistral list": ("[TOOL_CALLS]", "[TOOL_CALLS] " + json.dumps([{"name": "f", "arguments": ARGUMENTS}])),
     "xml": ("<tool_call><function=", f"<tool_call>\n<function=f>\n{XML}</function>\n</tool_call>"),
     "gemma": ("<|tool_call>", '<|tool_call>call:f{days:[1,2],town:<|"|>Å "b"\n</p><|"|>}<tool_call|>'),
 }
@@ -175,7 +205,7 @@ def reply_to(batch, tmp_path):
     """Gives the result of a model that wants to give this reply, and checks that the request left it alone."""
 
     def call(reply, options, mention="", prompt_end=""):
-        special = ["<|end|>", "<|python_tag|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+        special = ["<|end|>", "<|python_tag|>", "<|tool_call>", "<tool_call|>", '<|"|>', "[TOOL_CALLS]", "[ARGS]"]
         added = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
         template = f"{{# {mention or '<tool_call>'} #}}Go{prompt_end}{{{{ '\\n' }}}}"
         folder = write_scripted_model(tmp_path, template, reply, special, added)
@@ -187,10 +217,24 @@ def reply_to(batch, tmp_path):
 
 
 @pytest.mark.parametrize("form", CALLS)
-def test_a_family_s_own_call_is_left_alone(reply_to, form):
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_family_s_own_call_is_left_alone(reply_to, form, choice):
     mention, reply = CALLS[form]
-    result = reply_to(reply, {"tools": [tool("g", {}), tool("f", PLACE)], "tool_choice": "required"}, mention)
+    result = reply_to(reply, {"tools": [tool("g", {}), tool("f", PLACE, strict=True)], "tool_choice": choice}, mention)
     assert calls_of(result) == [("f", ARGUMENTS)]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_string_may_hold_a_marker(reply_to, strict):
+    arguments = {"town": "a call ends at </tool_call> here", "days": []}
+    reply = f"<tool_call>{json.dumps({'name': 'f', 'arguments': arguments})}</tool_call>"
+    assert calls_of(reply_to(reply, {"tools": [tool("f", PLACE, strict=strict)]})) == [("f", arguments)]
+
+
+def test_a_call_may_end_a_thought_that_is_never_closed(reply_to):
+    options = {"tools": [tool("f", PLACE)]}
+    result = reply_to("Worth a call.\n\n" + CALLS["xml"][1], options, CALLS["xml"][0], prompt_end="<think>")
+    assert (result["reasoning_content"], calls_of(result)) == ("Worth a call.", [("f", ARGUMENTS)])
 
 
 @pytest.mark.parametrize("style", [{"separators": (",", ":")}, {"indent": 4}, {"indent": "\t", "ensure_ascii": False}])
@@ -205,6 +249,12 @@ def test_a_model_s_own_white_space_is_left_alone_after_its_thought(reply_to, sty
     [
         ({"format": "email"}, "a.b+c@mail-1.example.org"),
         ({"format": "uri"}, "https://example.org:8080/a%20b?c=d#e"),
+        ({"pattern": "^https://"}, "https://example.org/é"),
+        ({"pattern": r"\d{3}"}, "room 101, left"),
+        ({"pattern": r"^\p{Lu}\p{L}+$"}, "Αθήνα"),
+        ({"type": "string", "maxLength": 200}, "é\n" * 100),
+        ({"type": "number", "minimum": -1.1, "maximum": 0.3}, -1.1),
+        ({"properties": {"a": {}}, "patternProperties": {"^x-": {"type": "integer"}}}, {"a": 1, "x-b": 2, "x-c": 3}),
         ({"format": "date-time"}, "2024-02-29T23:59:59.5+01:00"),
         ({"type": "array", "minItems": 130, "maxItems": 131}, [0] * 131),
         ({"type": "string", "minLength": 3, "maxLength": 3}, '\n"🦉'),

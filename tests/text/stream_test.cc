@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <random>
 #include <string>
 #include <vector>
@@ -121,7 +122,11 @@ TEST(StopStrings, MatchASimpleSearchForAnyGrouping) {
 const Json& tools() {
   static const Json list = parse_json(R"([{"type": "function", "function": {"name": "f", "parameters": {"properties": {
       "text": {"type": "string"}, "count": {"type": "integer"}, "on": {"type": "boolean"}, "list": {"type": "array"},
-      "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "level": {"enum": ["1", "2"]}}}}}])",
+      "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "level": {"enum": ["1", "2"]},
+      "zip": {"$ref": "#/$defs/zip"}, "zips": {"anyOf": [{"allOf": [{"$ref": "#/$defs/zip"}]}, {"type": "null"}]},
+      "mixed": {"enum": ["1", 2]}, "loop": {"$ref": "#/properties/loop"}},
+      "$defs": {"zip": {"type": "string"}, "more": {"properties": {"far": {"type": "string"}}}},
+      "allOf": [{"$ref": "#/$defs/more"}]}}}])",
                                       "tools");
   return list;
 }
@@ -131,6 +136,7 @@ struct Scene {
   std::string prompt;
   ReplyOptions options = {.parse_reasoning = true, .tools = &tools()};
   std::string chat_template;
+  bool was_cut = false;
 
   // The reply as "reasoning|content|name{arguments}...".
   std::string parse(const std::vector<Token>& reply) const {
@@ -141,7 +147,7 @@ struct Scene {
       parser.push(token, all);
       EXPECT_TRUE(is_valid(all.content) && is_valid(all.reasoning));
     }
-    parser.finish(all);
+    parser.finish(all, was_cut);
     std::string summary = all.reasoning + "|" + all.content + "|";
     for (const ToolCall& call : all.tool_calls) summary += call.name + call.arguments;
     return summary;
@@ -204,6 +210,13 @@ TEST(ReplyParser, TypesXmlValuesByTheSchema) {
   EXPECT_EQ(arguments("maybe", "None"), R"(||f{"maybe":null})");
   EXPECT_EQ(arguments("maybe", "7"), R"(||f{"maybe":"7"})");
   EXPECT_EQ(arguments("level", "1"), R"(||f{"level":"1"})");
+  for (const std::string key : {"zip", "zips", "mixed", "far"}) {
+    EXPECT_EQ(arguments(key, "1"), "||f{\"" + key + R"(":"1"})");
+  }
+  EXPECT_EQ(arguments("zips", "null"), R"(||f{"zips":null})");
+  EXPECT_EQ(arguments("mixed", "2"), R"(||f{"mixed":2})");
+  EXPECT_EQ(arguments("loop", "2"), R"(||f{"loop":2})");
+  EXPECT_EQ(arguments("list", "['a', None]"), R"(||f{"list":["a",null]})");
   EXPECT_EQ(arguments("on>\nfalse\n</parameter>\n<parameter=other", "1.5"), R"(||f{"on":false,"other":1.5})");
 }
 
@@ -227,10 +240,15 @@ TEST(ReplyParser, GivesABadCallBackAsContent) {
   const std::string deep =
       R"(<tool_call>{"name": "f", "arguments": {"a": )" + std::string(500, '[') + std::string(500, ']');
   for (const std::string& reply : std::vector<std::string>{
-           "A\n<tool_call>\n{\"name\": \"f\", \"argu", "<tool_call>{\"name\": \"f\"}", "<tool_call></tool_call>\n",
+           "A\n<tool_call>\n{\"name\": \"f\", \"argu", "<tool_call></tool_call>\n",
            "<tool_call>{\"name\": 1}</tool_call>", "<tool_call>{\"name\": \"f\"} and</tool_call>",
            "<tool_call>{\"name\": \"f\", \"args\": {}}</tool_call>", deep + "}}</tool_call>",
-           "<tool_call><function=f><parameter=a>1</function></tool_call>"}) {
+           "<tool_call><function=f><parameter=text>Malm",
+           R"(<tool_call>{"name": "f", "arguments": {"text": "say "hi" now"}}</tool_call>)",
+           R"(<tool_call>{"name": "f", "arguments": {"text": "C:\new\dir"}}</tool_call>)",
+           R"(<tool_call>{"name": "f", "arguments": {"on": true, "on": false}}</tool_call>)",
+           R"(<tool_call>{"name": "f", "arguments": {"on": true}, "count": 1}</tool_call>)",
+           R"(<tool_call>{"name": "f", "arguments": {"text": "<tool_call><function=f></function></tool_call>)"}) {
     EXPECT_EQ(Scene{qwen()}(reply), "|" + reply + "|");
   }
   for (const std::string reply : {"<|tool_call>call:f{a:<|\"|>Malm", "<|tool_call>call:f{a:b}<tool_call|>"}) {
@@ -245,14 +263,101 @@ TEST(ReplyParser, FindsMarkersInTheTextOnlyIfTheyHaveNoToken) {
   EXPECT_EQ(Scene{qwen()}.parse(qwen().encode(MarkedText{reply, {{0, reply.size()}}})), "|" + reply + "|");
 }
 
-TEST(ReplyParser, StopsAnywhereInTheReply) {
+TEST(ReplyParser, MarkersCountOnlyWhereTheyCanStand) {
+  const Scene parse{qwen()};
+  const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
+  for (const std::string& answer : std::vector<std::string>{"Models write <think> and then </think>.",
+                                                            "Write `" + call + "`.", "Like so:\n```\n" + call + "\n```",
+                                                            R"(As in <tool_call>{"name": "other"}</tool_call>.)"}) {
+    EXPECT_EQ(parse(answer), "|" + answer + "|");
+  }
+  EXPECT_EQ(parse("The <tool_call> tag opens one.\n" + call), "|The <tool_call> tag opens one.|f{}");
+  EXPECT_EQ(parse("```\nx\n```\n" + call), "|```\nx\n```|f{}");
+
+  const std::string text = "<think>a</think> </tool_call><tool_call> b";
+  const std::string expected = R"(||f{"text":")" + text + "\"}";
+  EXPECT_EQ(parse(R"(<tool_call>{"name": "f", "arguments": {"text": ")" + text + "\"}}</tool_call>"), expected);
+  const auto xml = [](const std::string& value) {
+    return "<tool_call><function=f><parameter=text>" + value + "</parameter></function></tool_call>";
+  };
+  EXPECT_EQ(parse(xml(text)), expected);
+  EXPECT_EQ(parse(xml(xml("x"))), R"(||f{"text":")" + xml("x") + "\"}");
+  EXPECT_EQ(parse(xml("a <parameter=x> b")), R"(||f{"text":"a <parameter=x> b"})");
+  EXPECT_EQ(Scene{gemma()}(R"(<|tool_call>call:f{text:<|"|>a<tool_call|><|"|>}<tool_call|>)"),
+            R"(||f{"text":"a<tool_call|>"})");
+}
+
+TEST(ReplyParser, MendsSlipsThatHaveOneReading) {
+  const auto call = [](const std::string& arguments) {
+    return R"(<tool_call>{"name": "f", "arguments": )" + arguments;
+  };
+  const Scene parse{qwen()};
+  EXPECT_EQ(parse(call("{\"text\": \"a\n\tb\"}}</tool_call>")), R"(||f{"text":"a\n\tb"})");
+  EXPECT_EQ(parse(call(R"({'text': 'it\'s "\d"', on: True,}}</tool_call>)")),
+            R"(||f{"text":"it's \"\\d\"","on":true})");
+  EXPECT_EQ(parse(call(R"({"count": 123456789012345678901234}}})")), R"(||f{"count":123456789012345678901234})");
+  EXPECT_EQ(parse(call("{}</tool_call>") + call("{}}") + call("{}")), "||f{}f{}f{}");
+  EXPECT_EQ(parse("<tool_call>\n```json\n[{\"name\": \"f\"}, {\"name\": \"f\"}]\n```\n</tool_call>"), "||f{}f{}");
+
+  const std::string xml = "<tool_call>\n<function=f>\n<parameter=text>\na\n";
+  for (const char* end :
+       {"</parameter>\n</tool_call>", "</function>\n</tool_call>", "</parameter>\n</function>", "</tool_call>"}) {
+    EXPECT_EQ(parse(xml + end), R"(||f{"text":"a"})");
+  }
+  EXPECT_EQ(parse(xml + "<parameter=on>\ntrue\n</parameter>\n</function>\n</tool_call>"),
+            R"(||f{"text":"a","on":true})");
+  EXPECT_EQ(parse(xml + "</function>\n</tool_call>\n" + xml + "</parameter>\n</function>\n</tool_call>"),
+            R"(||f{"text":"a"}f{"text":"a"})");
+
+  // More arguments may have been on their way.
+  const Scene cut{.tokenizer = qwen(), .was_cut = true};
+  EXPECT_EQ(cut(xml + "</parameter>"), "|" + xml + "</parameter>|");
+  EXPECT_EQ(cut(call("{}}")), "||f{}");
+}
+
+TEST(ReplyParser, TakesTheCallsThatEndAnUnclosedThought) {
+  const std::string call = R"(<tool_call>{"name": "f"}</tool_call>)";
+  const Scene parse{qwen(), "<think>\n"};
+  EXPECT_EQ(parse("Hm.\n\n" + call + "\n" + call + "\n"), "Hm.||f{}f{}");
+  EXPECT_EQ(parse(call + " or not."), call + " or not.||");
+  EXPECT_EQ(parse(call + " No, this: " + call), call + " No, this:||f{}");
+  EXPECT_EQ((Scene{.tokenizer = qwen(), .prompt = "<think>", .was_cut = true}(call)), call + "||");
+}
+
+TEST(ReplyParser, ReadsMistralCalls) {
+  std::string json = read_text_file("tests/data/models/qwen3/tokenizer.json");
+  for (size_t at = 0; (at = json.find("<tool_call>")) != std::string::npos;) json.replace(at, 11, "[TOOL_CALLS]");
+  const Tokenizer mistral = Tokenizer::parse(json);
+  for (const Tokenizer* tokenizer : {&qwen(), &mistral}) {
+    EXPECT_EQ((Scene{.tokenizer = *tokenizer, .chat_template = "[TOOL_CALLS]"}(
+                  R"([TOOL_CALLS] [{"name": "f", "arguments": {"on": true}, "id": "123456789"}, {"name": "g"}])")),
+              R"(||f{"on":true}g{})");
+    EXPECT_EQ(
+        (Scene{.tokenizer = *tokenizer, .chat_template = "[TOOL_CALLS] [ARGS] [CALL_ID] [THINK]"}(
+            R"([THINK]Hm[/THINK]So.[TOOL_CALLS]f[ARGS]{"text": "[TOOL_CALLS]"}[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{})")),
+        R"(Hm|So.|f{"text":"[TOOL_CALLS]"}f{})");
+  }
+}
+
+TEST(ReplyParser, StopStringsApplyToTheAnswerAlone) {
   Scene parse{qwen()};
-  parse.options.stop = {"STOP", "k>\nA", "\n</think>?"};
-  EXPECT_EQ(parse("<think>a STOP b</think>c"), "a ||");
-  EXPECT_EQ(parse("<think>a\n</think>\nB STO"), "a|B STO|");
-  EXPECT_EQ(parse("<think>a\n</think>?"), "a||");
-  EXPECT_EQ(parse("<think>a</think>\nA"), "a</thin||");
-  EXPECT_EQ(parse("<tool_call>{\"name\": \"f\"}</tool_call>STOP x"), "||f{}");
+  parse.options.stop = {"STOP", "\n"};
+  EXPECT_EQ(parse("\n<think>a STOP\nb\n</think>\n\nc \nd"), "a STOP\nb|c |");
+  EXPECT_EQ(parse("<think>a</think>B STO"), "a|B STO|");
+  EXPECT_EQ(parse("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"STOP\"}}\n</tool_call>STOP x"),
+            R"(||f{"text":"STOP"})");
+}
+
+TEST(ReplyParser, SaysWhichPartEachTokenBelongsTo) {
+  ReplyParser parser(qwen(), ReplySyntax::detect(qwen(), ""), {}, {.parse_reasoning = true, .tools = &tools()});
+  ReplyDelta delta;
+  std::map<ReplyPart, std::string> parts;
+  for (const char* text : {"<think>Hm</think>", "\n\n", "So it is.", R"(<tool_call>{"name": "f"}</tool_call>)"}) {
+    for (const Token token : qwen().encode(text, false)) parts[parser.push(token, delta)] += qwen().bytes(token);
+  }
+  EXPECT_EQ(parts[ReplyPart::kThought], "<think>Hm</think>\n\n");
+  EXPECT_EQ(parts[ReplyPart::kAnswer], delta.content);
+  EXPECT_EQ(parts[ReplyPart::kToolCall], R"(<tool_call>{"name": "f"}</tool_call>)");
 }
 
 TEST(ReplyParser, WithNothingToParseIsPlainDecoding) {

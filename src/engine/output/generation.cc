@@ -91,9 +91,10 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
 void Generation::State::on_end(const std::exception_ptr& error) {
   error_ = error;
   try {
-    parser_.finish(delta_);
+    parser_.finish(delta_, /*was_cut=*/sequence.finish_reason() != FinishReason::kStop);
     publish(std::nullopt);
     result_.finish_reason = sequence.finish_reason().value_or(FinishReason::kCancelled);
+    if (parser_.stopped()) result_.finish_reason = FinishReason::kStop;
     result_.stop_string = parser_.stop_string();
     result_.stats = collect_statistics(*this, context_.target, context_.weight_bytes + peak_cache_bytes);
   } catch (...) {

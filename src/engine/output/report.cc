@@ -71,6 +71,7 @@ std::string result_json(const Result& result, const Request& request) {
         {{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
   }
   json["finish_reason"] = to_string(result.finish_reason);
+  if (!result.stop_string.empty()) json["stop_string"] = result.stop_string;
   json["seed"] = result.seed;
   if (request.logprobs) add_logprobs(reply.tokens, "", Json::array(), request.settings.sampling.top_logprobs > 0, json);
   if (const std::optional<int> top = request.settings.prompt_logprobs) {

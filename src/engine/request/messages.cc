@@ -1,7 +1,15 @@
 #include "engine/request/messages.h"
 
+#include <algorithm>
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/json.h"
+#include "engine/request/option_value.h"
 
 namespace stretto {
 namespace {
@@ -44,23 +52,165 @@ Json normalize_parts(const Json& parts, const std::string& where, bool keep_part
   return keep_parts ? kept : Json(flat);
 }
 
-void parse_call_arguments(Json& calls, const std::string& where) {
+// Templates need an object. Text that is not one, as when a call was cut short, is shown to the model as it was.
+Json arguments_object(const Json& arguments) {
+  if (arguments.is_object()) return arguments;
+  const std::string text = arguments.is_string() ? arguments.get<std::string>() : dump_json(arguments);
+  if (trim(text).empty() || text == "null") return Json::object();
+  try {
+    const Json parsed = parse_json(text, "arguments");
+    if (parsed.is_object() || parsed.is_string()) return arguments_object(parsed);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the text is kept below.
+  }
+  return {{"unparsed_arguments", text}};
+}
+
+void normalize_calls(Json& message, const std::string& where) {
+  const Json& calls = member(message, "tool_calls");
+  if (calls.empty()) {
+    message.erase("tool_calls");  // Some templates go by the key alone.
+    return;
+  }
   if (!calls.is_array()) reject("{}.tool_calls must be a list", where);
-  for (Json& call : calls) {
-    if (!call.is_object() || !call.contains("function")) continue;
-    const std::string* text = find_string(call["function"], "arguments");
-    if (text == nullptr) continue;
-    call["function"]["arguments"] =
-        text->empty() ? Json::object() : parse_json(*text, where + ": a call's arguments", ErrorKind::kInvalidArgument);
+  for (Json& call : message["tool_calls"]) {
+    if (!call.is_object()) reject("{}.tool_calls must be a list of objects", where);
+    Json& function = member(call, "function").is_object() ? call["function"] : call;
+    function["arguments"] = arguments_object(Json(member(function, "arguments")));
+  }
+}
+
+bool is_instruction(const Json& message) { return message["role"] == "system" || message["role"] == "developer"; }
+
+Json as_parts(const Json& content) {
+  return content.is_array() ? content : Json::array({{{"type", "text"}, {"text", content}}});
+}
+
+// Opening instructions become one. A later one stays in its place, which keeps the cached prefix, as a user's message.
+Json merge_instructions(Json messages, const TemplateTraits& traits) {
+  Json merged = Json::array();
+  bool joins_next = false;
+  for (Json& message : messages) {
+    const bool instructs = is_instruction(message);
+    const bool is_opening = instructs && traits.system_role && (merged.empty() || is_instruction(merged.back()));
+    if (instructs && !is_opening) message["role"] = "user";
+    const bool follows_user = !merged.empty() && merged.back()["role"] == "user" && message["role"] == "user";
+    if ((is_opening && !merged.empty()) || (follows_user && (instructs || joins_next))) {
+      append_content(merged.back()["content"], message["content"]);
+    } else {
+      merged.push_back(std::move(message));
+    }
+    joins_next = instructs;
+  }
+  return merged;
+}
+
+Json merge_repeated_roles(Json messages) {
+  Json merged = Json::array();
+  for (Json& message : messages) {
+    const bool repeats = !merged.empty() && merged.back()["role"] == message["role"] && message["role"] != "tool";
+    if (!repeats || merged.back().contains("tool_calls")) {
+      merged.push_back(std::move(message));
+      continue;
+    }
+    append_content(merged.back()["content"], message["content"]);
+    if (message.contains("tool_calls")) merged.back()["tool_calls"] = std::move(message["tool_calls"]);
+  }
+  return merged;
+}
+
+// Each call gets a message of its own, which its result follows.
+Json split_calls(Json messages) {
+  Json split = Json::array();
+  for (auto message = messages.begin(); message != messages.end();) {
+    const Json calls = member(*message, "tool_calls");
+    const auto next =
+        std::find_if(message + 1, messages.end(), [](const Json& later) { return later["role"] != "tool"; });
+    std::vector<Json> results(message + 1, next);
+    if (calls.empty()) split.push_back(*message);
+    for (const Json& call : calls) {
+      (*message)["tool_calls"] = Json::array({call});
+      split.push_back(std::exchange(*message, {{"role", "assistant"}, {"content", ""}}));
+      const auto answers = [&](const Json& result) { return member(result, "tool_call_id") == member(call, "id"); };
+      if (const auto result = std::ranges::find_if(results, answers); result != results.end()) {
+        split.push_back(std::move(*result));
+        results.erase(result);
+      }
+    }
+    for (Json& result : results) split.push_back(std::move(result));
+    message = next;
+  }
+  return split;
+}
+
+void renumber_calls(Json& messages) {
+  std::map<std::string, size_t> numbers;
+  const auto renumber = [&](Json& id) {
+    id = strformat("call{:05}", numbers.try_emplace(dump_json(id), numbers.size()).first->second);
+  };
+  for (Json& message : messages) {
+    if (message["role"] == "tool") renumber(message["tool_call_id"]);
+    if (!message.contains("tool_calls")) continue;
+    for (Json& call : message["tool_calls"]) renumber(call["id"]);
   }
 }
 
 }  // namespace
 
-Json normalize_messages(const Json& messages, const ChatTemplate& chat_template,
-                        std::vector<std::string_view>& image_urls) {
+TemplateTraits TemplateTraits::probe(const ChatTemplate& chat_template) {
+  const auto say = [](const char* role, const Json& content) { return Json{{"role", role}, {"content", content}}; };
+  const auto render = [&](const std::vector<Json>& messages) {
+    try {
+      return chat_template.render(messages, nullptr, nullptr).text;
+    } catch (const Error&) {
+      return std::string();
+    }
+  };
+  const auto shows = [&](const std::vector<Json>& messages, std::initializer_list<const char*> words) {
+    const std::string text = render(messages);
+    return std::ranges::all_of(words, [&](const char* word) { return text.find(word) != std::string::npos; });
+  };
+  const auto tool_turn = [&](const char* id, size_t calls, const Json& result) {
+    const Json function = {{"name", "f"}, {"arguments", Json::object()}};
+    std::vector<Json> messages = {say("user", "@a"), say("assistant", "")};
+    messages[1]["tool_calls"] = std::vector(calls, Json{{"id", id}, {"type", "function"}, {"function", function}});
+    messages.insert(messages.end(), calls, Json{{"role", "tool"}, {"tool_call_id", id}, {"content", result}});
+    return messages;
+  };
+  const bool takes_calls = shows(tool_turn("call00000", 1, "@b"), {"@a"});
+  const Json text = {{"type", "text"}, {"text", "@b"}};
+  const std::string with_image = render(tool_turn("call00000", 1, Json::array({text, {{"type", "image"}}})));
+  const bool prints_parts =
+      with_image.find("'@b'") != std::string::npos || with_image.find(R"(: "@b")") != std::string::npos;
+
+  TemplateTraits traits{.user_parts = chat_template.iterates_content(),
+                        .developer_role = chat_template.source().find("developer") != std::string::npos};
+  traits.tool_images = with_image.find("@b") != std::string::npos && !prints_parts &&
+                       with_image != render(tool_turn("call00000", 1, Json::array({text})));
+  // A template that fails on every example, for want of some variable, is given the messages as they are.
+  const bool is_opaque = !shows({say("user", "@a")}, {"@a"});
+  traits.system_role = is_opaque || shows({say("system", "@a"), say("user", "@b")}, {"@a", "@b"});
+  traits.later_systems =
+      is_opaque || shows({say("system", "@a"), say(traits.developer_role ? "developer" : "system", "@b"),
+                          say("user", "@c"), say("assistant", "@d"), say("system", "@e"), say("user", "@f")},
+                         {"@a", "@b", "@e"});
+  traits.repeated_roles = is_opaque || shows({say("user", "@a"), say("user", "@b")}, {"@a", "@b"});
+  traits.any_call_ids = !takes_calls || shows(tool_turn("call_0", 1, "@b"), {"@a"});
+  traits.several_calls = !takes_calls || shows(tool_turn("call00000", 2, "@b"), {"@a"});
+  return traits;
+}
+
+void append_content(Json& content, const Json& more) {
+  if (content.is_string() && more.is_string()) {
+    content.get_ref<std::string&>() += (content == "" || more == "" ? "" : "\n\n") + more.get<std::string>();
+    return;
+  }
+  content = as_parts(content);
+  content.push_back({{"type", "text"}, {"text", "\n\n"}});
+  for (const Json& part : as_parts(more)) content.push_back(part);
+}
+
+Json normalize_messages(const Json& messages, const TemplateTraits& traits, std::vector<std::string_view>& image_urls) {
   if (!messages.is_array() || messages.empty()) reject("messages must be a list of at least one message");
-  const bool knows_developer = chat_template.source().find("developer") != std::string::npos;
   Json normalized = Json::array();
   for (const Json& given : messages) {
     const std::string where = strformat("messages[{}]", normalized.size());
@@ -70,23 +220,33 @@ Json normalize_messages(const Json& messages, const ChatTemplate& chat_template,
       reject("{} has the role '{}'; expected system, developer, user, assistant or tool", where, role->substr(0, 40));
     }
     Json message = given;
-    if (*role == "developer" && !knows_developer) message["role"] = "system";
+    if (*role == "developer" && !traits.developer_role) message["role"] = "system";
 
     Json& content = message["content"];
     if (content.is_array()) {
-      const bool keep_parts = chat_template.iterates_content() && *role == "user";
+      const auto is_image = [](const Json& part) { return member(part, "type") == "image_url"; };
+      const bool keep_parts = *role == "tool"
+                                  ? traits.tool_images && std::any_of(content.begin(), content.end(), is_image)
+                                  : *role == "user" && traits.user_parts;
       content = normalize_parts(given["content"], where, keep_parts, image_urls);
-    } else if (content.is_null() && *role == "assistant") {
+    } else if (content.is_null()) {
       content = "";
     } else if (!content.is_string()) {
-      reject("{}.content must be a string or a list of parts", where);
+      if (*role != "tool") reject("{}.content must be a string or a list of parts", where);
+      content = dump_json(content);
     }
-    if (const auto calls = message.find("tool_calls"); calls != message.end() && !calls->is_null()) {
-      parse_call_arguments(*calls, where);
-    }
+    normalize_calls(message, where);
     normalized.push_back(std::move(message));
   }
   return normalized;
+}
+
+Json adapt_messages(Json messages, const TemplateTraits& traits) {
+  if (!traits.later_systems) messages = merge_instructions(std::move(messages), traits);
+  if (!traits.repeated_roles) messages = merge_repeated_roles(std::move(messages));
+  if (!traits.several_calls) messages = split_calls(std::move(messages));
+  if (!traits.any_call_ids) renumber_calls(messages);
+  return messages;
 }
 
 MarkedText replace_image_marks(const MarkedText& marked, std::string_view placeholder) {

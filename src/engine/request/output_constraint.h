@@ -1,14 +1,15 @@
-// A request's `response_format` and `tool_choice`.
+// What a request allows its reply to be: `response_format` and its like, `tools` and `tool_choice`.
 #pragma once
-
-#include <optional>
 
 #include "engine/request/prompt_input.h"
 #include "grammar/reply_rules.h"
 
 namespace stretto {
 
-// Nothing if the reply is free.
-std::optional<OutputConstraint> read_output_constraint(const PromptInput& input);
+// A tool, a call or a choice of one is a function, or an object that wraps it.
+const Json& function_of(const Json& tool);
+
+// Without a `syntax`, it only checks the options.
+OutputConstraint read_output_constraint(const PromptInput& input, const ReplySyntax* syntax = nullptr);
 
 }  // namespace stretto

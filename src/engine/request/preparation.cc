@@ -3,17 +3,27 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/log.h"
 #include "engine/request/option_table.h"
 #include "engine/request/output_constraint.h"
 
 namespace stretto {
 namespace {
 
-// A reply may open a thought where one would be parsed, if thinking is on and the prompt has not closed one already.
-Thought thought_after(std::span<const Token> prompt, const TextFiles& text, const PromptInput& input) {
+bool continues_answer(const PromptInput& input) {
+  return input.continue_final_message && !member(input.messages->back(), "content").empty() &&
+         member(input.messages->back(), "content") != "";
+}
+
+// Free text may open a thought wherever the parser would see one. An answer that has rules may if thinking is on, and
+// the prompt has not closed a thought already.
+Thought thought_after(std::span<const Token> prompt, const TextFiles& text, const PromptInput& input, bool is_free) {
   const bool is_chat = input.messages != nullptr;
   if (!text.syntax.has_reasoning()) return Thought::kNone;
   if (ReplyParser(text.tokenizer, text.syntax, prompt, {}).in_reasoning()) return Thought::kOpen;
+  if (continues_answer(input)) return Thought::kNone;
+  if (is_free) return Thought::kMayOpen;
   const auto is_visible = [&](Token token) {
     return text.tokenizer.bytes(token).find_first_not_of(" \n") != std::string::npos;
   };
@@ -32,10 +42,15 @@ Preparer::Preparer(const TextFiles& text, const Target& target, int max_context,
       vocab_size_(target.traits().vocab_size),
       max_context_(max_context),
       finds_stable_length_(finds_stable_length),
-      prompts_(text.tokenizer, text.chat_template, target.vision() != nullptr ? &target.vision()->traits() : nullptr,
-               vocab_size_, max_context),
+      prompts_(text, target.vision() != nullptr ? &target.vision()->traits() : nullptr, vocab_size_, max_context),
       unbounded_prompts_(prompts_.without_limit()),
-      grammars_(text.tokenizer, text.syntax, text.chat_template ? text.chat_template->source() : "", vocab_size_) {}
+      grammars_(text.tokenizer, text.syntax, vocab_size_) {
+  if (text.chat_template && !text.syntax.has_tool_calls()) {
+    warn_once(
+        "this chat template's syntax for tool calls is not known, so any calls will be left in the reply's text; "
+        "--chat-template takes another template");
+  }
+}
 
 std::vector<Token> Preparer::tokenize(const Request& request, const SlowStep& slow_step) const {
   return unbounded_prompts_.build(request.input, slow_step).tokens;
@@ -47,6 +62,11 @@ void Preparer::check_fit(const Prompt& prompt, const Request& request) const {
   if (std::ssize(prompt.tokens) + std::min(request.settings.max_tokens, 1) > max_context_) {
     reject_long_prompt(field, strformat("the prompt has {} tokens, which leaves no room for a reply in a context of {}",
                                         prompt.tokens.size(), max_context_));
+  }
+  if (const auto given = std::ssize(request.settings.given); std::ssize(prompt.tokens) + given > max_context_) {
+    reject_long_prompt(field,
+                       strformat("the prompt has {} tokens, which leaves no room for a canvas of {} in a context of {}",
+                                 prompt.tokens.size(), given, max_context_));
   }
   if (const Token largest = std::ranges::max(prompt.tokens); largest >= vocab_size_) {
     reject_field(field, "the tokenizer gave token {}, outside the model's vocabulary of {}", largest, vocab_size_);
@@ -64,23 +84,29 @@ PreparedRequest Preparer::prepare(Request request, const SlowStep& slow_step) co
   const int size = static_cast<int>(prompt.tokens.size());
   request.settings.max_tokens = std::min(request.settings.max_tokens, max_context_ - size);
 
-  ReplyOptions reply{.skip_special_tokens = request.skip_special_tokens,
-                     .stop = request.stop,
-                     .parse_reasoning = input.messages != nullptr};
-  if (input.tools && input.parse_tool_calls) {
-    if (!text_.syntax.has_tool_calls()) reject_field("tools", "tools: this model has no syntax for calling them");
-    reply.tools = input.tools.get();
+  const OutputConstraint constraint = read_output_constraint(input, &text_.syntax);
+  if (!constraint.is_free() && (request.settings.stop_tokens.empty() || !request.settings.ends_at_stop_token)) {
+    reject_field(request.ignore_eos ? "ignore_eos" : "eos_early_stop",
+                 "structured output must end at a stop token, so it needs eos_early_stop and refuses ignore_eos");
   }
-  if (const std::optional<OutputConstraint> constraint = read_output_constraint(input)) {
-    if (request.settings.stop_tokens.empty() || !request.settings.ends_at_stop_token) {
-      reject_field(request.ignore_eos ? "ignore_eos" : "eos_early_stop",
-                   "structured output must end at a stop token, so it needs eos_early_stop and refuses ignore_eos");
-    }
-    slow_step();
-    prompt.grammar = reading_field(constraint->schema != nullptr ? "response_format" : "tools", [&] {
-      return grammars_.compile(*constraint, thought_after(prompt.tokens, text_, input));
+  const bool has_rules = constraint.answer != OutputConstraint::Answer::kAnything;
+  if (has_rules || input.min_tokens > 0 || input.thinking_budget) {
+    if (has_rules) slow_step();
+    const Thought thought = thought_after(prompt.tokens, text_, input, constraint.is_free());
+    prompt.grammar = reading_field(constraint.definition != nullptr ? constraint.field : "tools", [&] {
+      return grammars_.compile(constraint, {thought, input.min_tokens, input.thinking_budget});
     });
   }
+  ReplyOptions reply{
+      .skip_special_tokens = request.skip_special_tokens,
+      .stop = request.stop,
+      .min_tokens = input.min_tokens,
+      .parse_reasoning = input.messages != nullptr,
+      .tools = constraint.tools.empty() ? nullptr : input.tools.get(),
+      .several_calls = constraint.several_calls || !constraint.is_free(),  // Else the rules end the reply.
+      .continues_answer = continues_answer(input),
+      .held_to_rules = !constraint.is_free(),
+      .verbatim = constraint.is_verbatim()};
   const int stable_length = finds_stable_length_ ? prompts_.stable_length(input, prompt) : size;
   return {std::move(request), std::move(prompt), std::move(reply), stable_length};
 }

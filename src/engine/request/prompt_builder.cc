@@ -2,19 +2,22 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "base/keyed_random.h"
-#include "engine/request/messages.h"
+#include "engine/request/general_tools.h"
 #include "engine/request/option_value.h"
 #include "image/data_url.h"
 
 namespace stretto {
 namespace {
 
-constexpr size_t kQuickTextBytes = 16 << 10;       // Tokenized in about a millisecond.
-constexpr size_t kAlwaysTokenizedBytes = 1 << 20;  // Up to here, an exact count is worth its small cost.
+constexpr size_t kQuickTextBytes = 16 << 10;           // Tokenized in about a millisecond.
+constexpr size_t kAlwaysTokenizedBytes = 1 << 20;      // Up to here, an exact count is worth its small cost.
+constexpr std::string_view kEndMark = "\xEF\xB7\x92";  // A noncharacter.
 constexpr size_t kMaxImages = 256;
 constexpr int64_t kMaxRequestPixels = 2 * kMaxImagePixels;
 
@@ -25,15 +28,16 @@ uint64_t digest(const Image& image) {
 
 }  // namespace
 
-PromptBuilder::PromptBuilder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template,
-                             const VisionTraits* vision, int vocab_size, int max_context)
-    : tokenizer_(tokenizer),
-      chat_template_(std::move(chat_template)),
+PromptBuilder::PromptBuilder(const TextFiles& text, const VisionTraits* vision, int vocab_size, int max_context)
+    : tokenizer_(text.tokenizer),
+      chat_template_(text.chat_template),
+      traits_(text.chat_template ? TemplateTraits::probe(*text.chat_template) : TemplateTraits()),
+      writes_tools_as_text_(text.syntax.form == CallForm::kGeneral),
       vision_(vision),
       vocab_size_(vocab_size),
       max_context_(max_context) {
-  for (Token token = 0; token < tokenizer.size(); ++token)
-    longest_token_ = std::max(longest_token_, tokenizer.bytes(token).size());
+  for (Token token = 0; token < tokenizer_.size(); ++token)
+    longest_token_ = std::max(longest_token_, tokenizer_.bytes(token).size());
 }
 
 PromptBuilder PromptBuilder::without_limit() const {
@@ -77,6 +81,7 @@ Prompt PromptBuilder::build(const PromptInput& input, const SlowStep& slow_step)
   if (input.tools) refuse("tools");
   if (!or_null(input.template_variables).empty()) refuse("chat_template_kwargs");
   if (input.enable_thinking) refuse("enable_thinking");
+  if (input.continue_final_message) refuse("continue_final_message");
   if (input.token_ids) {
     prompt.tokens = OptionValue("prompt_token_ids", *input.token_ids, {}, vocab_size_).tokens();
   } else {
@@ -90,7 +95,7 @@ Prompt PromptBuilder::build(const PromptInput& input, const SlowStep& slow_step)
 
 int PromptBuilder::stable_length(const PromptInput& input, const Prompt& prompt) const {
   const int size = static_cast<int>(prompt.tokens.size());
-  if (!input.messages) return size;
+  if (!input.messages || input.continue_final_message) return size;
   std::vector<std::string_view> image_urls;
   const std::vector<Token> history = encode_chat(
       input, /*history_only=*/true, [] {}, image_urls);
@@ -109,16 +114,48 @@ int PromptBuilder::stable_length(const PromptInput& input, const Prompt& prompt)
   return length;
 }
 
-std::vector<Token> PromptBuilder::encode_chat(const PromptInput& input, bool history_only, const SlowStep& slow_step,
-                                              std::vector<std::string_view>& image_urls) const {
-  if (!chat_template_) reject("this checkpoint has no chat template, so it takes a raw prompt and not messages");
-  const Json messages = normalize_messages(*input.messages, *chat_template_, image_urls);
-  if (!image_urls.empty() && vision_ == nullptr) reject("this model takes no images");
+// As in transformers, a final message is continued by cutting the prompt at a mark that was put at its end. If the
+// template trims the blank after that mark, it would have trimmed the message too.
+MarkedText PromptBuilder::render(Json messages, const PromptInput& input, bool history_only) const {
+  const Json none;
+  const Json& tools = or_null(input.tools);
+  if (writes_tools_as_text_)
+    messages = write_tools_as_text(std::move(messages), or_null(input.tool_choice) == "none" ? none : tools);
+  messages = adapt_messages(std::move(messages), traits_);
 
   Json variables = or_null(input.template_variables);
   if (input.enable_thinking) variables["enable_thinking"] = *input.enable_thinking;
-  if (history_only) variables["add_generation_prompt"] = false;
-  MarkedText text = chat_template_->render(messages, or_null(input.tools), variables);
+  if (input.continue_final_message) {
+    Json& content = messages.back()["content"];
+    if (member(variables, "add_generation_prompt") == true || messages.back().contains("tool_calls")) {
+      reject_field("continue_final_message",
+                   "continue_final_message cannot go with add_generation_prompt, or after tool calls");
+    }
+    if (content.is_array() && (content.empty() || !content.back().contains("text")))
+      content.push_back({{"type", "text"}, {"text", ""}});
+    (content.is_array() ? content.back()["text"] : content).get_ref<std::string&>() += std::string(kEndMark) + ' ';
+  }
+  if (history_only || input.continue_final_message) variables["add_generation_prompt"] = false;
+  MarkedText marked = chat_template_->render(messages, tools, variables);
+  if (!input.continue_final_message) return marked;
+
+  size_t end = marked.text.rfind(kEndMark);
+  if (end == std::string::npos) {
+    reject_field("continue_final_message", "continue_final_message: the chat template leaves the last message out");
+  }
+  if (marked.text[end + kEndMark.size()] != ' ') end = marked.text.substr(0, end).find_last_not_of(kBlanks) + 1;
+  marked.text.resize(end);
+  std::erase_if(marked.untrusted, [&](const ByteRange& range) { return range.begin >= end; });
+  if (!marked.untrusted.empty()) marked.untrusted.back().end = std::min(marked.untrusted.back().end, end);
+  return marked;
+}
+
+std::vector<Token> PromptBuilder::encode_chat(const PromptInput& input, bool history_only, const SlowStep& slow_step,
+                                              std::vector<std::string_view>& image_urls) const {
+  if (!chat_template_) reject("this checkpoint has no chat template, so it takes a raw prompt and not messages");
+  Json messages = normalize_messages(*input.messages, traits_, image_urls);
+  if (!image_urls.empty() && vision_ == nullptr) reject("this model takes no images");
+  MarkedText text = render(std::move(messages), input, history_only);
   if (!image_urls.empty()) text = replace_image_marks(text, tokenizer_.bytes(vision_->placeholder));
   if (input.trust_control_tokens) text.untrusted.clear();
   check_length(text.text, "messages", slow_step);

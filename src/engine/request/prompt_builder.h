@@ -5,7 +5,9 @@
 #include <optional>
 
 #include "decode/sequence.h"
+#include "engine/request/messages.h"
 #include "engine/request/prompt_input.h"
+#include "engine/text_files.h"
 #include "models/layers/vision_tower.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
@@ -20,8 +22,7 @@ using SlowStep = std::function<void()>;
 class PromptBuilder {
  public:
   // `vision` is null for a model that takes no images.
-  PromptBuilder(const Tokenizer& tokenizer, std::optional<ChatTemplate> chat_template, const VisionTraits* vision,
-                int vocab_size, int max_context);
+  PromptBuilder(const TextFiles& text, const VisionTraits* vision, int vocab_size, int max_context);
 
   PromptBuilder without_limit() const;  // One for which no prompt is too long.
 
@@ -33,12 +34,15 @@ class PromptBuilder {
  private:
   std::vector<Token> encode_chat(const PromptInput& input, bool history_only, const SlowStep& slow_step,
                                  std::vector<std::string_view>& image_urls) const;
+  MarkedText render(Json messages, const PromptInput& input, bool history_only) const;
   void add_images(std::span<const std::string_view> urls, const PromptInput& input, const SlowStep& slow_step,
                   Prompt& prompt) const;
   void check_length(std::string_view text, std::string_view field, const SlowStep& slow_step) const;
 
   const Tokenizer& tokenizer_;
   std::optional<ChatTemplate> chat_template_;
+  TemplateTraits traits_;
+  bool writes_tools_as_text_;
   const VisionTraits* vision_;
   int vocab_size_;
   int max_context_;

@@ -1,239 +1,163 @@
 #include "text/reply/call_reader.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
+#include <initializer_list>
 #include <utility>
 
+#include "base/ascii.h"
 #include "base/json.h"
-#include "text/reply/lexer.h"
+#include "base/json_ref.h"
+#include "text/reply/argument_types.h"
 
 namespace stretto::reply {
 namespace {
 
 constexpr size_t kAbsent = std::string_view::npos;
+constexpr std::string_view kParameterOpen = "<parameter=";
+constexpr std::string_view kParameterClose = "</parameter>";
+constexpr std::string_view kFunctionClose = "</function>";
 
-// In the order of kTypeNames.
-enum JsonType : uint8_t {
-  kString = 1,
-  kInteger = 2,
-  kNumber = 4,
-  kBoolean = 8,
-  kNull = 16,
-  kArray = 32,
-  kObject = 64,
-  kAnyType = 127,
-};
-constexpr std::array<std::string_view, 7> kTypeNames = {"string", "integer", "number", "boolean",
-                                                        "null",   "array",   "object"};
-
-// The schema types that a value satisfies.
-unsigned types_of_value(const Json& value) {
-  if (value.is_number()) return std::trunc(value.get<double>()) == value.get<double>() ? kInteger | kNumber : kNumber;
-  if (value.is_string()) return kString;
-  if (value.is_boolean()) return kBoolean;
-  if (value.is_null()) return kNull;
-  return value.is_array() ? kArray : kObject;
+std::optional<ToolCall> make_call(std::string_view name, const std::optional<std::string>& arguments) {
+  name = trim(name);
+  if (name.empty() || name.find_first_of("\r\n<>{}\xFF") != kAbsent || !arguments || !arguments->starts_with('{'))
+    return {};
+  return ToolCall{std::string(name), *arguments};
 }
 
-unsigned type_named(const Json& name) {
-  if (!name.is_string()) return kAnyType;
-  const auto found = std::ranges::find(kTypeNames, name.get_ref<const std::string&>());
-  return found == kTypeNames.end() ? unsigned{kAnyType} : 1U << (found - kTypeNames.begin());
-}
-
-const Json* member(const Json* object, const char* key) {
-  return object != nullptr && object->contains(key) ? &object->at(key) : nullptr;
-}
-
-unsigned types_of_schema(const Json& schema) {
-  // Iterating over a value that is not a container visits that value.
-  const auto any_of = [](const Json& choices, unsigned (*types_of_choice)(const Json&)) {
-    unsigned types = 0;
-    for (const Json& choice : choices) types |= types_of_choice(choice);
-    return types;
-  };
-  if (const Json* type = member(&schema, "type")) return any_of(*type, type_named);
-  if (const Json* values = member(&schema, "enum")) return any_of(*values, types_of_value);
-  if (const Json* value = member(&schema, "const")) return types_of_value(*value);
-  for (const char* key : {"anyOf", "oneOf", "allOf"}) {
-    if (const Json* schemas = member(&schema, key)) return any_of(*schemas, types_of_schema);
+// After the opening brace. A member that has no place in a call may be a misplaced argument, so it spoils the call.
+std::optional<ToolCall> read_json(LooseJson& text, CallEnd end) {
+  const std::optional<Members> members = text.members(/*may_be_open=*/end != CallEnd::kCut);
+  if (!members) return std::nullopt;
+  std::optional<std::string> name, arguments;
+  for (const auto& [key, value] : *members) {
+    if (key == "name" && !name && value.starts_with('"')) {
+      name = parse_json(value, "a name").get<std::string>();
+    } else if ((key == "arguments" || key == "parameters") && !arguments) {
+      arguments = value == "null" || value == "\"\"" ? "{}" : value;
+    } else if (key != "id" && key != "type") {
+      return std::nullopt;
+    }
   }
-  return kAnyType;
-}
-
-void skip(std::string_view& text, std::string_view bytes) {
-  text.remove_prefix(std::min(text.find_first_not_of(bytes), text.size()));
-}
-
-// Consumes `prefix` if it is next after white space.
-bool accept(std::string_view& text, std::string_view prefix) {
-  skip(text, kBlanks);
-  if (prefix.empty() || !text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
-
-// Consumes up to and including `end`, and returns what came before it.
-std::optional<std::string_view> take_until(std::string_view& text, std::string_view end) {
-  const size_t at = text.find(end);
-  if (at == kAbsent) return std::nullopt;
-  const std::string_view taken = text.substr(0, at);
-  text.remove_prefix(at + end.size());
-  return taken;
-}
-
-std::string_view take(std::string_view& text, size_t size) {
-  const std::string_view taken = text.substr(0, size);
-  text.remove_prefix(taken.size());
-  return taken;
-}
-
-// The length of the JSON string that `text` begins with; more than the text's if it is not closed.
-size_t json_string_size(std::string_view text) {
-  size_t at = 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return at + 1;
-}
-
-std::string quote(std::string_view text) { return dump_json(std::string(text)); }
-
-// Templates print these three values as Python does, and models imitate them.
-std::string_view from_python(std::string_view word) {
-  return word == "True" ? "true" : word == "False" ? "false" : word == "None" ? "null" : word;
-}
-
-std::optional<Json> try_parse(std::string_view text) {
-  if (text.find('\0') != kAbsent) return std::nullopt;  // The JSON library would take it for the end.
-  try {
-    return parse_json(text, "a tool call");
-  } catch (const Error&) {
-    return std::nullopt;
+  if (arguments && arguments->starts_with('"')) {  // As in OpenAI's API, they are JSON inside a string.
+    const auto inner = parse_json(*arguments, "arguments").get<std::string>();
+    LooseJson reader(inner);
+    arguments = reader.value();
+    if (!arguments || !reader.at_end()) return std::nullopt;
   }
+  return make_call(name.value_or(""), arguments.value_or("{}"));
 }
 
-std::optional<ToolCall> make_call(std::string_view name, const std::optional<Json>& arguments) {
-  if (name.empty() || name.find_first_of("\r\n<>{}") != kAbsent || !arguments || !arguments->is_object()) return {};
-  return ToolCall{std::string(name), dump_json(*arguments)};
+bool is_next(std::string_view text, std::initializer_list<std::string_view> prefixes) {
+  return std::ranges::any_of(prefixes, [&](std::string_view prefix) { return LooseJson(text).accept(prefix); });
 }
 
-std::optional<ToolCall> read_json(std::string_view& text) {
-  size_t size = 1;
-  for (int depth = 1; depth > 0 && size < text.size();) {
-    depth += (text[size] == '{') - (text[size] == '}');
-    size += text[size] == '"' ? json_string_size(text.substr(size)) : 1;
+// A value may itself hold tags. It ends at a </parameter> that closes none of those, and that another parameter or the
+// end of the function follows.
+size_t closed_value_size(std::string_view text, CallEnd end) {
+  int depth = 0;
+  for (size_t at = text.find('<'); at != kAbsent; at = text.find('<', at + 1)) {
+    depth += text.substr(at).starts_with(kParameterOpen) ? 1 : 0;
+    if (!text.substr(at).starts_with(kParameterClose)) continue;
+    const std::string_view after = text.substr(at + kParameterClose.size());
+    const bool is_last = end != CallEnd::kCut && trim(after).empty();
+    if (depth == 0 && (is_last || is_next(after, {kParameterOpen, kFunctionClose}))) return at;
+    depth = std::max(depth - 1, 0);
   }
-  const std::optional<Json> call = try_parse(take(text, size));
-  if (!call) return std::nullopt;
-  const Json* name = member(&*call, "name");
-  const Json* arguments = member(&*call, call->contains("arguments") ? "arguments" : "parameters");
-  if (name == nullptr || !name->is_string()) return std::nullopt;
-  const auto& tool = name->get_ref<const std::string&>();
-  // With no arguments, any other member would be lost.
-  if (arguments == nullptr) return call->size() == 1 ? make_call(tool, Json::object()) : std::nullopt;
-  if (arguments->is_string()) return make_call(tool, try_parse(arguments->get_ref<const std::string&>()));
-  return make_call(tool, *arguments);
-}
-
-// A value may itself hold "</parameter>": it ends at the one that another parameter or the function's end follows.
-std::optional<std::string_view> take_xml_value(std::string_view& text) {
-  constexpr std::string_view kClose = "</parameter>";
-  for (size_t at = 0; (at = text.find(kClose, at)) != kAbsent; at += kClose.size()) {
-    std::string_view after = text.substr(at + kClose.size());
-    if (!accept(after, "<parameter=") && !accept(after, "</function>")) continue;
-    std::string_view value = take(text, at + kClose.size()).substr(0, at);
-    if (value.starts_with('\n')) value.remove_prefix(1);
-    if (value.ends_with('\n')) value.remove_suffix(1);
-    return value;
-  }
-  return std::nullopt;
-}
-
-// The XML form does not quote strings, so only the schema tells 42 from "42".
-std::string to_json_value(std::string_view text, unsigned types) {
-  if (types == kString) return quote(text);
-  const std::optional<Json> value = try_parse(from_python(trim(text)));
-  return value && (types_of_value(*value) & types & ~kString) != 0 ? dump_json(*value) : quote(text);
+  return kAbsent;
 }
 
 }  // namespace
 
-CallReader::CallReader(const Json& tools, std::string string_quote) : string_quote_(std::move(string_quote)) {
+CallReader::CallReader(const Json& tools, ReplySyntax syntax) : syntax_(std::move(syntax)) {
   for (const Json& tool : tools) {
-    const Json* function = tool.contains("function") ? member(&tool, "function") : &tool;
-    const Json* name = member(function, "name");
-    if (name == nullptr || !name->is_string()) continue;
-    ByName<unsigned>& parameters = tools_[name->get_ref<const std::string&>()];
-    const Json* properties = member(member(function, "parameters"), "properties");
-    if (properties == nullptr || !properties->is_object()) continue;
-    for (const auto& [key, schema] : properties->get_ref<const Json::object_t&>())
-      parameters[key] = types_of_schema(schema);
+    const Json& function = tool.contains("function") ? tool["function"] : tool;
+    if (!function.contains("name") || !function["name"].is_string()) continue;
+    parameters_[function["name"].get<std::string>()] = std::make_shared<Json>(function.value("parameters", Json()));
   }
 }
 
-unsigned CallReader::types_of(std::string_view tool, std::string_view parameter) const {
-  const auto parameters = tools_.find(tool);
-  if (parameters == tools_.end()) return kAnyType;
-  const auto types = parameters->second.find(parameter);
-  return types == parameters->second.end() ? unsigned{kAnyType} : types->second;
-}
-
-std::optional<ToolCall> CallReader::read_xml(std::string_view& text) const {
-  const std::optional<std::string_view> name = take_until(text, ">");
-  if (!name) return std::nullopt;
-  std::string json = "{";
-  while (accept(text, "<parameter=")) {
-    const std::optional<std::string_view> key = take_until(text, ">");
-    const std::optional<std::string_view> value = take_xml_value(text);
-    if (!key || !value) return std::nullopt;
-    if (json.size() > 1) json += ',';
-    json += quote(trim(*key)) + ':' + to_json_value(*value, types_of(trim(*name), trim(*key)));
-  }
-  if (!accept(text, "</function>")) return std::nullopt;
-  return make_call(trim(*name), try_parse(json + '}'));
-}
-
-// Rewrites the arguments as JSON, and leaves it to the JSON parser to judge their structure.
-std::optional<ToolCall> CallReader::read_gemma(std::string_view& text) const {
-  constexpr std::string_view kPunctuation = "{}[],:";
-  const std::optional<std::string_view> name = take_until(text, "{");
-  if (!name) return std::nullopt;
-  std::string json = "{";
-  for (int depth = 1; depth > 0;) {
-    if (accept(text, string_quote_)) {
-      const std::optional<std::string_view> value = take_until(text, string_quote_);
-      if (!value) return std::nullopt;
-      json += quote(*value);
-    } else if (text.empty()) {
-      return std::nullopt;
-    } else if (text[0] == '"') {
-      json += take(text, json_string_size(text));
-    } else if (kPunctuation.find(text[0]) != kAbsent) {
-      depth += (text[0] == '{') - (text[0] == '}');
-      json += take(text, 1);
-    } else {
-      const std::string_view word = trim(take(text, text.find_first_of(kPunctuation)));
-      json += text.starts_with(':') ? quote(word) : std::string(from_python(word));
+// For tags that do not pair up: the value ends at the first tag that can only be meant as the call's own.
+size_t CallReader::unclosed_value_size(std::string_view text, const Json& parameters) const {
+  for (size_t at = text.find('<'); at != kAbsent; at = text.find('<', at + 1)) {
+    LooseJson tag(text.substr(at));
+    if (tag.accept(kParameterOpen)) {
+      const bool starts_line = at > 0 && text[at - 1] == '\n';
+      if (starts_line && declares_parameter(parameters, tag.take_until(">").value_or(""))) return at;
+    } else if (tag.accept(kParameterClose)) {
+      if (tag.at_end() || is_next(tag.rest, {kParameterOpen, kFunctionClose, syntax_.call_close})) return at;
+    } else if (tag.accept(kFunctionClose)) {
+      if (tag.at_end() || tag.accept(syntax_.call_close)) return at;
+    } else if (tag.accept(syntax_.call_close) && tag.at_end()) {
+      return at;
     }
   }
-  return make_call(trim(*name), try_parse(json));
+  return kAbsent;
 }
 
-std::vector<ToolCall> CallReader::read(std::string_view body) const {
+// After "<function=".
+std::optional<ToolCall> CallReader::read_xml(LooseJson& text, CallEnd end) const {
+  const std::string_view name = trim(text.take_until(">").value_or(""));
+  const auto tool = parameters_.find(name);
+  const Json& parameters = or_null(tool != parameters_.end() ? tool->second : nullptr);
+  Members members;
+  while (text.accept(kParameterOpen)) {
+    const std::string_view key = trim(text.take_until(">").value_or(""));
+    if (key.empty()) return std::nullopt;
+    const size_t size =
+        end == CallEnd::kReply ? unclosed_value_size(text.rest, parameters) : closed_value_size(text.rest, end);
+    text.ended_in_string = size == kAbsent;
+    if (size == kAbsent) return std::nullopt;
+    std::string_view value = text.rest.substr(0, size);
+    text.rest.remove_prefix(size);
+    text.accept(kParameterClose);
+    if (value.starts_with('\n')) value.remove_prefix(1);
+    if (value.ends_with('\n')) value.remove_suffix(1);
+    members.emplace_back(key, typed_argument(parameters, key, value));
+  }
+  const bool may_be_open = end != CallEnd::kCut && (text.at_end() || is_next(text.rest, {syntax_.call_close}));
+  return text.accept(kFunctionClose) || may_be_open ? make_call(name, json_object(members)) : std::nullopt;
+}
+
+std::optional<ToolCall> CallReader::read_one(LooseJson& text, CallEnd end) const {
+  if (text.accept("{")) return read_json(text, end);
+  if (text.accept("<function=")) return read_xml(text, end);
+  if (text.accept("call:")) {
+    const std::optional<std::string_view> name = text.take_until("{");
+    const std::optional<Members> members = text.members(/*may_be_open=*/end != CallEnd::kCut);
+    return name && members ? make_call(*name, json_object(*members)) : std::nullopt;
+  }
+  const std::optional<std::string_view> head =
+      syntax_.arguments_open.empty() ? std::nullopt : text.take_until(syntax_.arguments_open);
+  return head ? make_call(head->substr(0, head->find('[')), text.value()) : std::nullopt;  // An id may follow the name.
+}
+
+// What may stand around calls carries no meaning: a list's punctuation, a code fence, or a brace too many.
+std::optional<std::vector<ToolCall>> CallReader::read_all(LooseJson& text, CallEnd end) const {
+  const std::initializer_list<std::string_view> fillers = {
+      syntax_.call_open, syntax_.call_close, "```json", "```", "[", "]", ",", ";", "}"};
   std::vector<ToolCall> calls;
-  for (body = trim(body); !body.empty(); skip(body, " \t\r\n;")) {
-    std::optional<ToolCall> call;
-    if (body.starts_with('{')) {
-      call = read_json(body);
-    } else if (accept(body, "<function=")) {
-      call = read_xml(body);
-    } else if (accept(body, "call:")) {
-      call = read_gemma(body);
-    }
-    if (!call) return {};
+  while (!text.at_end()) {
+    if (std::ranges::any_of(fillers, [&](std::string_view filler) { return text.accept(filler); })) continue;
+    std::optional<ToolCall> call = read_one(text, end);
+    if (!call) return std::nullopt;
     calls.push_back(std::move(*call));
   }
   return calls;
+}
+
+CallReader::Reading CallReader::read(std::string_view body, CallEnd end) const {
+  LooseJson text(body);
+  std::optional<std::vector<ToolCall>> calls = read_all(text, std::min(end, CallEnd::kMarker));
+  if (!calls && end == CallEnd::kReply) calls = read_all(text = LooseJson(body), end);
+  return {calls.value_or(std::vector<ToolCall>()), text.ended_in_string};
+}
+
+bool CallReader::may_begin(std::string_view body, bool has_marker) const {
+  body.remove_prefix(std::min(body.find_first_not_of(has_marker ? kBlanks : " \t\r\n[{\"'"), body.size()));
+  const auto agrees = [&](std::string_view start) { return start.starts_with(body) || body.starts_with(start); };
+  if (!has_marker) return agrees("name") || agrees("type") || agrees("parameters") || agrees("arguments");
+  return syntax_.form == CallForm::kMistral || agrees("{") || agrees("[") || agrees("```") || agrees("<function=") ||
+         agrees("call:");
 }
 
 }  // namespace stretto::reply

@@ -2,43 +2,54 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/json_fwd.h"
-#include "text/reply_parser.h"
+#include "stretto/result.h"
+#include "text/reply/loose_json.h"
+#include "text/reply_syntax.h"
 
 namespace stretto::reply {
 
-// Reads the text between a tool call's markers. The text itself shows which of these forms it has:
-//
-//   {"name": "f", "arguments": {"x": 1}}                    Hermes; Llama 3 says "parameters"
-//   <function=f><parameter=x>1</parameter></function>       Qwen3.5, Nemotron
-//   call:f{x:1}                                             Gemma 4
+// How the text of a call came to its end. The surer it is that the model had finished, the more may be missing.
+enum class CallEnd {
+  kCut,     // By the limit on tokens, so nothing may be missing but the closing marker.
+  kMarker,  // The outermost brace or </function> may be missing too.
+  kReply,   // So may </parameter>, since no later text can show that a value went on.
+};
+
+// Reads the text between a tool call's markers. The text itself shows which CallForm it has.
 class CallReader {
  public:
-  // `tools` is OpenAI's array. `string_quote` is what the last form puts around strings.
-  CallReader(const Json& tools, std::string string_quote);
+  struct Reading {
+    std::vector<ToolCall> calls;   // None if any of the text is malformed.
+    bool ended_in_string = false;  // If so, a marker that follows is part of that string.
+  };
 
-  // The one or more calls in `body`, or none if any of it is malformed.
-  std::vector<ToolCall> read(std::string_view body) const;
+  // `tools` is OpenAI's array.
+  CallReader(const Json& tools, ReplySyntax syntax);
 
-  bool has_tool(std::string_view name) const { return tools_.contains(name); }
+  Reading read(std::string_view body, CallEnd end) const;
+
+  // Whether a call could begin with this text, after a marker or without one.
+  bool may_begin(std::string_view body, bool has_marker) const;
+
+  bool has_tool(std::string_view name) const { return parameters_.contains(name); }
 
  private:
-  template <class Value>
-  using ByName = std::map<std::string, Value, std::less<>>;
+  std::optional<std::vector<ToolCall>> read_all(LooseJson& text, CallEnd end) const;
 
-  // Each consumes one call from the front of `text`.
-  std::optional<ToolCall> read_xml(std::string_view& text) const;
-  std::optional<ToolCall> read_gemma(std::string_view& text) const;
+  // Each consumes from the front of `text`.
+  std::optional<ToolCall> read_one(LooseJson& text, CallEnd end) const;
+  std::optional<ToolCall> read_xml(LooseJson& text, CallEnd end) const;
+  size_t unclosed_value_size(std::string_view text, const Json& parameters) const;
 
-  unsigned types_of(std::string_view tool, std::string_view parameter) const;
-
-  ByName<ByName<unsigned>> tools_;  // For each parameter, a bit for each JSON type that its schema allows.
-  std::string string_quote_;
+  std::map<std::string, std::shared_ptr<const Json>, std::less<>> parameters_;  // By tool.
+  ReplySyntax syntax_;
 };
 
 }  // namespace stretto::reply

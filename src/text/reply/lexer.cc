@@ -1,13 +1,12 @@
 #include "text/reply/lexer.h"
 
 #include <algorithm>
-#include <utility>
+#include <string_view>
 
 namespace stretto::reply {
 
-Lexer::Lexer(const Tokenizer& tokenizer, const ReplySyntax& syntax, bool skip_special_tokens,
-             std::vector<std::string> stop)
-    : decoder_(tokenizer, skip_special_tokens), stop_strings_(std::move(stop)) {
+Lexer::Lexer(const Tokenizer& tokenizer, const ReplySyntax& syntax, bool skip_special_tokens)
+    : decoder_(tokenizer, skip_special_tokens) {
   const auto add = [&](Marker marker, const std::string& text) {
     if (!text.empty()) spellings_.push_back({marker, text, tokenizer.find(text).value_or(kNoToken)});
   };
@@ -16,6 +15,8 @@ Lexer::Lexer(const Tokenizer& tokenizer, const ReplySyntax& syntax, bool skip_sp
   add(Marker::kCallOpen, syntax.call_open);
   add(Marker::kCallClose, syntax.call_close);
   add(Marker::kStringQuote, syntax.string_quote);
+  add(Marker::kCallPart, syntax.arguments_open);
+  add(Marker::kCallPart, syntax.id_open);
 }
 
 const Lexer::Spelling* Lexer::spelling_of(Token token) const {
@@ -23,66 +24,44 @@ const Lexer::Spelling* Lexer::spelling_of(Token token) const {
   return token == kNoToken || found == spellings_.end() ? nullptr : &*found;
 }
 
-void Lexer::add_text(std::string_view text) {
-  decoded_bytes_ += text.size();
-  released_ += stop_strings_.push(text);
-}
-
-void Lexer::push(Token token) {
-  if (stopped()) return;
+std::vector<Piece> Lexer::push(Token token) {
   const Spelling* spelling = spelling_of(token);
   const std::string text = decoder_.push(token);
-  if (spelling != nullptr) {
-    // The text may begin with U+FFFD for a character that the marker cut short.
-    const size_t size = text.ends_with(spelling->text) ? spelling->text.size() : 0;
-    sightings_.push_back({decoded_bytes_ + text.size() - size, size, spelling});
-  }
-  add_text(text);
+  // Before a marker there may be U+FFFD, for a character that it cut short.
+  const bool shows_marker = spelling != nullptr && text.ends_with(spelling->text);
+  held_.append(text, 0, text.size() - (shows_marker ? spelling->text.size() : 0));
+  std::vector<Piece> pieces = split_held(/*may_grow=*/spelling == nullptr);
+  if (spelling != nullptr) pieces.push_back({spelling->marker, shows_marker ? spelling->text : "", spelling->text});
+  return pieces;
 }
 
-void Lexer::finish() {
-  add_text(decoder_.flush());
-  released_ += stop_strings_.flush();
-  finished_ = true;
+std::vector<Piece> Lexer::finish() {
+  held_ += decoder_.flush();
+  return split_held(/*may_grow=*/false);
 }
 
-std::string_view Lexer::take(size_t size) {
-  taken_.assign(released_, 0, size);
-  released_.erase(0, size);
-  taken_bytes_ += size;
-  return taken_;
-}
-
-std::optional<Piece> Lexer::next() {
-  const bool ended = finished_ || stopped();
-  if (sightings_.empty()) return next_text(released_, !ended);
-
-  const Sighting sighting = sightings_.front();
-  const size_t distance = sighting.begin - taken_bytes_;
-  if (distance + sighting.size > released_.size()) {
-    if (!ended) return next_text(std::string_view(released_).substr(0, distance), true);
-    sightings_.clear();  // The stop string begins before this marker ends.
-    return next_text(released_, false);
-  }
-  if (distance > 0) return next_text(std::string_view(released_).substr(0, distance), false);
-  sightings_.pop_front();
-  return Piece{sighting.spelling->marker, take(sighting.size), sighting.spelling->text};
-}
-
-// `text` is the start of `released_`, with no marker token in it.
-std::optional<Piece> Lexer::next_text(std::string_view text, bool may_grow) {
-  size_t plain = text.size();
-  for (const Spelling& spelling : spellings_) {
-    if (spelling.token != kNoToken) continue;
-    if (text.starts_with(spelling.text)) return Piece{spelling.marker, take(spelling.text.size()), spelling.text};
-    for (size_t at = 0; at < plain; ++at) {
-      const std::string_view rest = text.substr(at);
-      if (rest.starts_with(spelling.text) || (may_grow && spelling.text.starts_with(rest))) plain = at;
+std::vector<Piece> Lexer::split_held(bool may_grow) {
+  std::vector<Piece> pieces;
+  const auto take = [&](Marker marker, size_t size) {
+    if (size > 0) pieces.push_back({marker, held_.substr(0, size), held_.substr(0, size)});
+    held_.erase(0, size);
+  };
+  while (true) {
+    size_t plain = held_.size();
+    const Spelling* found = nullptr;
+    for (const Spelling& spelling : spellings_) {
+      for (size_t at = 0; spelling.token == kNoToken && at < plain; ++at) {
+        const std::string_view rest = std::string_view(held_).substr(at);
+        const bool is_whole = rest.starts_with(spelling.text);
+        if (!is_whole && !(may_grow && spelling.text.starts_with(rest))) continue;
+        plain = at;
+        found = is_whole ? &spelling : nullptr;
+      }
     }
+    take(Marker::kNone, plain);
+    if (found == nullptr) return pieces;
+    take(found->marker, found->text.size());
   }
-  if (plain == 0) return std::nullopt;
-  const std::string_view shown = take(plain);
-  return Piece{Marker::kNone, shown, shown};
 }
 
 }  // namespace stretto::reply

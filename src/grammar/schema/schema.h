@@ -1,18 +1,12 @@
-// From JSON Schema to rules.
-//
-// XGrammar converts schemas, but passes over keywords that it does not know or that stand beside another, and knows one
-// way to spell a string. So it is given a plain form of the schema, which has only what it enforces exactly: objects,
-// arrays, choices, references and ranges. Keys, strings and listed values are holes there, filled with rules made here.
+// From JSON Schema to rules. The rules match only valid values, though not every valid one.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/json_fwd.h"
-#include "grammar/keywords.h"
 #include "grammar/rules.h"
-#include "grammar/strings.h"
+#include "grammar/schema/strings.h"
 
 namespace stretto::grammar {
 
@@ -24,11 +18,21 @@ struct Notation {
   std::string any_value;   // The rule, once there is one.
 };
 
+// A `strict` schema is enforced in full or rejected. Of any other, the keywords that cannot be enforced are passed
+// over.
+struct Schema {
+  const Json& json;
+  bool strict = true;
+};
+
 // Returns an expression for values that satisfy `schema`.
-std::string add_schema(Rules& rules, Notation& notation, const Json& schema);
+std::string add_schema(Rules& rules, Notation& notation, const Schema& schema);
 
 // The same for a function's arguments, which must be an object.
-std::string add_arguments(Rules& rules, Notation& notation, const Json& schema);
+std::string add_arguments(Rules& rules, Notation& notation, const Schema& schema);
+
+// An expression for any object. It never rejects.
+std::string add_any_object(Rules& rules, Notation& notation);
 
 struct Parameter {
   std::string name;
@@ -37,6 +41,7 @@ struct Parameter {
 };
 
 // The arguments one by one, for calls in XML: a string is spelled by `bare_strings`, and any other value in `notation`.
-std::vector<Parameter> add_parameters(Rules& rules, Notation& notation, Strings& bare_strings, const Json& schema);
+std::vector<Parameter> add_parameters(Rules& rules, Notation& notation, const Strings& bare_strings,
+                                      const Schema& schema);
 
 }  // namespace stretto::grammar

@@ -1,0 +1,111 @@
+// XGrammar parses EBNF and turns each rule into an automaton. This is the one file that includes its headers.
+
+#include "grammar/matching/graph.h"
+
+#include <grammar_functor.h>
+#include <lark_converter.h>
+#include <support/utils.h>
+#include <xgrammar/xgrammar.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "base/error.h"
+
+// What cmake/xgrammar.cmake leaves to us.
+// NOLINTBEGIN(readability-identifier-naming)
+namespace xgrammar {
+
+// Only a syntax error's message is written for users. The others speak of the library's insides.
+void LogFatalImpl(const std::string& /*file*/, int /*lineno*/, const std::string& message) {
+  const size_t place = message.starts_with("EBNF ") ? message.find("at line ") : std::string::npos;
+  if (place == std::string::npos) stretto::reject("it uses a construct that cannot be enforced");
+  stretto::reject("it is not valid GBNF {}", message.substr(place, 200));
+}
+
+void LogMessageImpl(const std::string& /*file*/, int /*lineno*/, int /*level*/, const std::string& /*message*/) {}
+
+Grammar LarkToGrammar(const std::string& /*lark_string*/, const std::optional<TokenizerInfo>& /*tokenizer_info*/,
+                      const std::vector<NamedGrammar>& /*named_grammars*/) {
+  stretto::fail("XGrammar was built without Lark");
+}
+
+Result<Grammar, StructuralTagError> StructuralTagToGrammar(const std::string& /*structural_tag_json*/,
+                                                           const std::optional<TokenizerInfo>& /*tokenizer_info*/) {
+  stretto::fail("XGrammar was built without structural tags");
+}
+
+}  // namespace xgrammar
+// NOLINTEND(readability-identifier-naming)
+
+namespace stretto::grammar {
+namespace {
+
+constexpr size_t kMaxGbnfBytes = size_t{128} << 10;
+
+// Until the states have been counted, a callee is a rule's number, or -1 less a terminal's.
+void add_edge(const xgrammar::CompactFSM& automaton, const xgrammar::FSMEdge& edge, int target, size_t terminals,
+              Graph::State& state) {
+  if (edge.IsCharRange()) {
+    state.edges.push_back({static_cast<uint8_t>(edge.min), static_cast<uint8_t>(edge.max), target});
+  } else if (edge.IsEpsilon()) {
+    state.jumps.push_back(target);
+  } else if (edge.IsRuleRef()) {
+    state.calls.push_back({edge.GetRefRuleId(), target});
+  } else if (edge.IsRepeatRef()) {
+    const auto repeat = automaton.GetRepeatEdgeInfo(edge.GetAuxIndex());
+    state.calls.push_back({repeat.RuleId(), target, repeat.Lower(), repeat.Upper() < 0 ? kUnbounded : repeat.Upper()});
+  } else if (edge.IsToken() && terminals > 0) {
+    state.calls.push_back({-1 - automaton.GetTokenEdgeInfo(edge.GetAuxIndex()).TokenIds()[0], target});
+  } else {
+    reject("it names tokens, which cannot be enforced");
+  }
+}
+
+}  // namespace
+
+Graph build_graph(const std::string& ebnf, std::vector<Terminal> terminals) {
+  const xgrammar::Grammar parsed = xgrammar::GrammarOptimizer::Apply(xgrammar::Grammar::FromEBNF(ebnf));
+  Graph graph{.terminals = std::move(terminals)};
+  std::vector<int> starts;
+  for (int rule = 0; rule < parsed->NumRules(); ++rule) {
+    const auto& attributes = parsed->GetRule(rule);
+    if (attributes.max_tokens >= 0 || attributes.max_chars >= 0 || attributes.is_lazy || attributes.temperature) {
+      reject("it gives a rule an attribute, which cannot be enforced");
+    }
+    const auto& automaton = parsed->per_rule_fsms[rule]->GetFsm();
+    const int start = starts.emplace_back(static_cast<int>(graph.states.size()));
+    std::vector<int> reached = {automaton.GetStart()};
+    std::unordered_map<int, int> numbers = {{automaton.GetStart(), start}};
+    for (size_t i = 0; i < reached.size(); ++i) {
+      Graph::State& state = graph.states.emplace_back();
+      state.ends_rule = automaton.IsEndState(reached[i]);
+      for (const xgrammar::FSMEdge& edge : automaton.GetFsm().GetEdges(reached[i])) {
+        const auto [entry, is_new] = numbers.try_emplace(edge.target, start + static_cast<int>(reached.size()));
+        if (is_new) reached.push_back(edge.target);
+        add_edge(parsed->complete_fsm, edge, entry->second, graph.terminals.size(), state);
+      }
+    }
+  }
+  const int states = static_cast<int>(graph.states.size());
+  for (Graph::State& state : graph.states) {
+    for (Graph::Call& call : state.calls)
+      call.callee = call.callee < 0 ? states - 1 - call.callee : starts[call.callee];
+  }
+  graph.root = starts[parsed->GetRootRuleId()];
+  return graph;
+}
+
+Graph read_gbnf(const std::string& gbnf) {
+  if (gbnf.size() > kMaxGbnfBytes) reject("it is larger than {}", format_bytes(kMaxGbnfBytes));
+  if (gbnf.find('\0') != std::string::npos) reject("it holds a NUL character");
+  if (gbnf.find("::=") == std::string::npos) reject(R"(it is not GBNF, whose rules read: root ::= "yes" | "no")");
+  Graph graph = build_graph(gbnf, {});
+  for (Graph::State& state : graph.states) {
+    for (Graph::Edge& edge : state.edges) edge.first = std::max<uint8_t>(edge.first, kOpaque + 1);
+  }
+  return graph;
+}
+
+}  // namespace stretto::grammar
