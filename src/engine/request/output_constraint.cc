@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/error.h"
@@ -72,16 +73,10 @@ ToolChoice read_tool_choice(const Json& choice) {
   return {.is_required = mode == "required", .names = std::move(names)};
 }
 
-}  // namespace
-
-const Json& function_of(const Json& tool) { return tool.contains("function") ? tool.at("function") : tool; }
-
-OutputConstraint read_output_constraint(const PromptInput& input, const ReplySyntax* syntax) {
+OutputConstraint read_constraint(const PromptInput& input, const ToolChoice& choice) {
   OutputConstraint constraint;
   read_answer(input, constraint);
-  const ToolChoice choice = read_tool_choice(or_null(input.tool_choice));
   constraint.several_calls = input.parallel_tool_calls && !choice.is_single;
-  bool has_strict_tool = false;
   for (const Json& tool : or_null(input.tools)) {
     const Json& function = function_of(tool);
     const Json& name = member(function, "name");
@@ -89,7 +84,6 @@ OutputConstraint read_output_constraint(const PromptInput& input, const ReplySyn
     constraint.tool_names.push_back(name);
     if (choice.is_none || (choice.names && std::ranges::count(*choice.names, name) == 0)) continue;
     constraint.tools.push_back(&function);
-    has_strict_tool |= member(function, "strict") == true;
   }
   for (const Json& name : choice.names.value_or(std::vector<Json>())) {
     if (name.is_string() && std::ranges::count(constraint.tool_names, name.get<std::string>()) > 0) continue;
@@ -97,16 +91,32 @@ OutputConstraint read_output_constraint(const PromptInput& input, const ReplySyn
   }
   if (choice.is_required && constraint.tools.empty()) reject_field("tool_choice", "tool_choice required needs tools");
   if (choice.is_required) constraint.answer = Answer::kNone;
-  if (syntax == nullptr || !input.tools) return constraint;
+  return constraint;
+}
 
-  if (!syntax->has_tool_calls()) {
+}  // namespace
+
+const Json& function_of(const Json& tool) { return tool.contains("function") ? tool.at("function") : tool; }
+
+std::optional<OutputConstraint> read_output_constraint(const PromptInput& input) {
+  OutputConstraint constraint = read_constraint(input, read_tool_choice(or_null(input.tool_choice)));
+  return constraint.is_free() ? std::nullopt : std::optional(std::move(constraint));
+}
+
+OutputConstraint constraint_in_syntax(const PromptInput& input, const ReplySyntax& syntax) {
+  const ToolChoice choice = read_tool_choice(or_null(input.tool_choice));
+  OutputConstraint constraint = read_constraint(input, choice);
+  if (!input.tools) return constraint;
+  const bool has_strict_tool =
+      std::ranges::any_of(constraint.tools, [](const Json* tool) { return member(*tool, "strict") == true; });
+  if (!syntax.has_tool_calls()) {
     if (choice.is_required || choice.names || has_strict_tool) {
       reject_field("tools",
                    "tools: calls cannot be enforced, since the syntax of this chat template's calls is not known");
     }
     constraint.tools.clear();
   } else if (constraint.answer == Answer::kAnything &&
-             (has_strict_tool || choice.is_none || choice.names || syntax->form == CallForm::kGeneral)) {
+             (has_strict_tool || choice.is_none || choice.names || syntax.form == CallForm::kGeneral)) {
     // A model that was not trained on its call syntax is always held to it.
     constraint.answer = Answer::kFreeText;
   }

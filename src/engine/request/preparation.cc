@@ -84,13 +84,16 @@ PreparedRequest Preparer::prepare(Request request, const SlowStep& slow_step) co
   const int size = static_cast<int>(prompt.tokens.size());
   request.settings.max_tokens = std::min(request.settings.max_tokens, max_context_ - size);
 
-  const OutputConstraint constraint = read_output_constraint(input, &text_.syntax);
+  const OutputConstraint constraint = constraint_in_syntax(input, text_.syntax);
   if (!constraint.is_free() && (request.settings.stop_tokens.empty() || !request.settings.ends_at_stop_token)) {
     reject_field(request.ignore_eos ? "ignore_eos" : "eos_early_stop",
                  "structured output must end at a stop token, so it needs eos_early_stop and refuses ignore_eos");
   }
   const bool has_rules = constraint.answer != OutputConstraint::Answer::kAnything;
   if (has_rules || input.min_tokens > 0 || input.thinking_budget) {
+    if (!request.settings.given.empty()) {
+      reject("a given canvas cannot be used with calls that are enforced, min_tokens or thinking_budget");
+    }
     if (has_rules) slow_step();
     const Thought thought = thought_after(prompt.tokens, text_, input, constraint.is_free());
     prompt.grammar = reading_field(constraint.definition != nullptr ? constraint.field : "tools", [&] {
