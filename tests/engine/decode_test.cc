@@ -212,7 +212,10 @@ TEST(AutoPolicy, StopsAChainOnceTheDrafterIsUnsure) {
   EXPECT_TRUE(policy->choose({.drafts = 99}).stepwise);
   EXPECT_TRUE(policy->wants_more(std::vector(8, 0.99F)));
   EXPECT_FALSE(policy->wants_more(std::vector{0.99F, 0.2F}));
-  EXPECT_EQ(policy->worth_verifying(3, std::vector{0.9F, 0.9F, 0.01F}), 2);
+  std::vector<SideDraft> sides = {{0, 11, 0.3F}, {1, 12, 0.9F}};
+  EXPECT_EQ(policy->worth_verifying(3, std::vector{0.9F, 0.6F, 0.01F}, sides), 2);
+  ASSERT_EQ(sides.size(), 1);  // Their chances are 0.03 and 0.32, and a row takes the time of 0.09 tokens.
+  EXPECT_EQ(sides[0].token, 12);
 
   // A drafter that is right despite its doubts gets to go on.
   for (int round = 0; round < 30; ++round) policy->observe({2, 2, std::vector{0.99F, 0.2F}});
@@ -245,7 +248,8 @@ TEST(AutoPolicy, JudgesFreeDraftsWithoutVerifyingThem) {
   const auto round = [&](bool right) {
     costs.begin_step({});
     const int drafts = policy->choose({.drafts = 99, .prior_acceptance = 0.1}).drafts;
-    const int verified = policy->worth_verifying(drafts, {});
+    std::vector<SideDraft> sides;
+    const int verified = policy->worth_verifying(drafts, {}, sides);
     policy->observe({drafts, right ? drafts : 0});
     return verified;
   };

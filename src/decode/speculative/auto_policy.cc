@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <limits>
+#include <optional>
 
 #include "decode/speculative/block_policy.h"
 
@@ -80,24 +82,18 @@ class AutoPolicy final : public BlockPolicy {
     return false;
   }
 
-  int worth_verifying(int drafts, std::span<const float> confidences) const override {
-    if (best_.drafts == 0) return probing_ ? drafts : 0;
-    if (confidences.empty()) return drafts;
-    int best = 0;
-    double best_surplus = -kUnknownSeconds;
-    double tokens = 0;
-    double all_right = 1;
-    for (int kept = 0; kept <= drafts; ++kept) {
-      if (kept > 0) all_right *= calibrated(confidences[kept - 1]);
-      tokens += all_right;
-      // The whole block wins a close call, which keeps the shapes of passes few.
-      const double surplus = (kept == drafts ? kMinGain : 1) * tokens - best_.merit * verify_seconds(kept);
-      if (surplus > best_surplus) {
-        best = kept;
-        best_surplus = surplus;
-      }
+  int worth_verifying(int drafts, std::span<const float> confidences, std::vector<SideDraft>& sides) override {
+    if (best_.drafts == 0 || confidences.empty()) {
+      sides.clear();
+      return best_.drafts > 0 || probing_ ? drafts : 0;
     }
-    return best;
+    list_nodes(confidences, sides);
+    nodes_.resize(best_node_count());
+    sides.clear();
+    for (const Node& node : nodes_) {
+      if (node.side) sides.push_back(*node.side);
+    }
+    return static_cast<int>(nodes_.size() - sides.size());
   }
 
   // With the bonus token, these sizes fill a GPU's row tiles.
@@ -141,6 +137,41 @@ class AutoPolicy final : public BlockPolicy {
     int64_t probe_step = 0;  // When the next probe is due; 0 while drafting pays.
   };
 
+  // A draft that might be verified.
+  struct Node {
+    double chance = 0;              // That it is kept.
+    std::optional<SideDraft> side;  // If it is not of the chain.
+  };
+
+  // Fills `nodes_`, the likeliest first. No node is likelier than the one it follows, so any leading ones make a tree.
+  void list_nodes(std::span<const float> confidences, std::span<const SideDraft> sides) {
+    nodes_.clear();
+    double all_right = 1;
+    for (const float confidence : confidences) nodes_.push_back({all_right *= calibrated(confidence)});
+    for (const SideDraft& side : sides) {
+      const double reached = side.depth > 0 ? nodes_[side.depth - 1].chance : 1;
+      nodes_.push_back({(reached - nodes_[side.depth].chance) * side.share, side});
+    }
+    std::ranges::stable_sort(nodes_, std::greater(), &Node::chance);
+  }
+
+  // The largest count wins a close call, which keeps the shapes of passes few.
+  int best_node_count() const {
+    const int most = std::min<int>(std::ssize(nodes_), block_size_ - 1);
+    int best = 0;
+    double best_surplus = -kUnknownSeconds;
+    double tokens = 0;
+    for (int count = 0; count <= most; ++count) {
+      tokens += count > 0 ? nodes_[count - 1].chance : 1;
+      const double surplus = (count == most ? kMinGain : 1) * tokens - best_.merit * verify_seconds(count);
+      if (surplus > best_surplus) {
+        best = count;
+        best_surplus = surplus;
+      }
+    }
+    return best;
+  }
+
   // A drafter that earlier requests found useless starts idle, and is probed a little sooner than they would have.
   void enter_level(const DraftOffer& offer) {
     level_ = &levels_[offer.level];
@@ -166,7 +197,7 @@ class AutoPolicy final : public BlockPolicy {
   // How often drafts of about this confidence have been right. Until there are some, the drafter is believed.
   double calibrated(float confidence) const {
     constexpr double kTrust = 4;  // In trials.
-    Acceptance estimate{confidence > 0 ? kTrust * confidence : 0, kTrust};
+    Acceptance estimate{confidence > 0 ? kTrust * std::min(confidence, 1.0F) : 0, kTrust};
     estimate.add(level_->history->by_confidence[confidence_bin(confidence)]);
     return estimate.rate();
   }
@@ -219,6 +250,7 @@ class AutoPolicy final : public BlockPolicy {
   int most_ = 0;  // Drafts.
   DraftBudget best_;
   bool probing_ = false;
+  std::vector<Node> nodes_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "decode/cost_model.h"
 #include "decode/settings.h"
@@ -25,6 +26,13 @@ struct DraftBudget {
   bool stepwise = false;  // Whether to make them one at a time, for as long as `wants_more` says.
 };
 
+// A drafter's second or later choice at one position of its chain. It is verified as a leaf of a tree.
+struct SideDraft {
+  int depth = 0;  // The index of the chain's draft that it would replace.
+  Token token = kNoToken;
+  float share = 0;  // The chance that it is right if the chain first goes wrong there.
+};
+
 // How a round's drafts compare with the tokens that the target picked.
 struct DraftOutcome {
   int drafted = 0;   // If all that could be compared were right, only those count.
@@ -41,8 +49,12 @@ class BlockPolicy {
   // Whether another draft is worth making, given the drafter's confidence in each of those so far.
   virtual bool wants_more(std::span<const float> /*confidences*/) const { return true; }
 
-  // How many of the `drafts` that were made are worth their rows. `confidences` is empty if the drafter gives none.
-  virtual int worth_verifying(int drafts, std::span<const float> /*confidences*/) const { return drafts; }
+  // How many of the `drafts` that were made are worth their rows. It also leaves in `sides` only those that are. The
+  // drafter may have given none of them, and no `confidences`.
+  virtual int worth_verifying(int drafts, std::span<const float> /*confidences*/, std::vector<SideDraft>& sides) {
+    sides.clear();
+    return drafts;
+  }
 
   // The largest tree that costs little more than a chain of `drafts`, in nodes; 0 if there is none.
   virtual int affordable_tree(int /*drafts*/) const { return 0; }

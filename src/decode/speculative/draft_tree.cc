@@ -13,10 +13,7 @@ namespace stretto {
 void DraftTree::make_chain(Token bonus, std::span<const Token> drafts) {
   tokens_.assign(1, bonus);
   parents_.assign(1, -1);
-  for (const Token draft : drafts) {
-    parents_.push_back(this->drafts());
-    tokens_.push_back(draft);
-  }
+  for (const Token draft : drafts) add_leaf(this->drafts(), draft);
 }
 
 // No node is likelier than its parent or its better-ranked sibling, so the frontier needs only the best child and the
@@ -38,8 +35,7 @@ double DraftTree::grow_best_first(Token bonus, std::span<const Score> slots, int
     const Candidate best = frontier_.back();
     frontier_.pop_back();
     const Alternative& chosen = slots[best.depth].alternatives[best.rank];
-    tokens_.push_back(chosen.token);
-    parents_.push_back(best.parent);
+    add_leaf(best.parent, chosen.token);
     expected += std::exp(best.logprob);
     offer(best.logprob - chosen.logprob, best.parent, best.depth, best.rank + 1);
     offer(best.logprob, drafts(), best.depth + 1, 0);

@@ -12,6 +12,12 @@ class DraftTree {
  public:
   void make_chain(Token bonus, std::span<const Token> drafts);
 
+  // Adds a node that follows node `parent`. In a chain, node d is the one after d drafts.
+  void add_leaf(int parent, Token token) {
+    parents_.push_back(parent);
+    tokens_.push_back(token);
+  }
+
   // The `nodes` likeliest continuations, taking the alternatives of slots[d] as the distribution at depth d + 1
   // whatever came before (DDTree, arXiv 2604.12989). Returns how many drafts that expects to be kept.
   double grow_best_first(Token bonus, std::span<const Score> slots, int nodes);

@@ -55,6 +55,9 @@ class Drafter {
   // For each draft, the drafter's estimate that it is right if those before it are. Empty if it has no such estimate.
   virtual std::span<const float> confidences() const { return {}; }
 
+  // Other tokens that it thought of for those positions, if it has `confidences`.
+  virtual std::span<const SideDraft> side_drafts() const { return {}; }
+
   // If it `stops_early`: after `start`, asks for one draft per plan; and after a `take`, for no more.
   virtual void want_steps() {}
   virtual void stop() {}

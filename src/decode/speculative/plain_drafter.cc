@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/keyed_random.h"
 #include "decode/speculative/drafter.h"
 
 namespace stretto {
@@ -11,6 +12,10 @@ namespace {
 
 // While nothing is drafted, tokens wait until there are this many, which then cost one pass together.
 constexpr int kMaxBacklog = 64;
+
+// The likeliest tokens of each step that are weighed against its pick.
+constexpr int kAlternatives = 8;
+constexpr float kMinSideShare = 0.02F;
 
 class PlainDrafter final : public Drafter {
  public:
@@ -39,6 +44,7 @@ class PlainDrafter final : public Drafter {
     commit_accepted_drafts();
     drafts_.clear();
     confidences_.clear();
+    sides_.clear();
     count_ = count;
     stepwise_ = recurrent_;
 
@@ -71,13 +77,14 @@ class PlainDrafter final : public Drafter {
         stop();
         break;
       }
+      weigh(score);
       drafts_.push_back(score.token);
-      confidences_.push_back(std::exp(score.logprob));
     }
   }
 
   std::span<const Token> drafts() const override { return drafts_; }
   std::span<const float> confidences() const override { return confidences_; }
+  std::span<const SideDraft> side_drafts() const override { return sides_; }
 
  private:
   SequenceCache& cache() const { return *context_.caches.drafter; }
@@ -92,9 +99,36 @@ class PlainDrafter final : public Drafter {
     }
   }
 
-  Token score(Plan& plan, Row& row, int index) const {
-    const float noise = context_.noise_weight(traits_.noise_weight);
-    return picked_token(plan.score(row, context_.sampler.draft(context_.sequence.size() + index, noise)));
+  ScoreRequest request(int index) const {
+    ScoreRequest request =
+        context_.sampler.draft(context_.sequence.size() + index, context_.noise_weight(traits_.noise_weight));
+    request.alternatives = kAlternatives;
+    return request;
+  }
+
+  Token score(Plan& plan, Row& row, int index) const { return picked_token(plan.score(row, request(index))); }
+
+  // Notes the confidence and the side drafts of the next draft. The target will pick the largest of its own logits plus
+  // the same random draws, so the softmax of the drafter's logits plus those draws serves as the odds of its pick.
+  void weigh(const Score& score) {
+    const ScoreRequest asked = request(made());
+    const auto weight_of = [&](Token token, float logprob) {
+      return std::exp(logprob + double{asked.temperature} * asked.noise_weight * gumbel(asked.key, token));
+    };
+    const size_t first_side = sides_.size();
+    double others = 0;
+    double unlisted = 1 - std::exp(score.logprob);
+    for (const auto& [token, logprob] : std::span(score.alternatives).first(kAlternatives)) {
+      if (token == score.token || token == kNoToken || token >= context_.shared.target.traits().vocab_size) continue;
+      sides_.push_back({made(), token, static_cast<float>(weight_of(token, logprob))});
+      others += sides_.back().share;
+      unlisted -= std::exp(logprob);
+    }
+    others += std::max(unlisted, 0.0);
+    const double own = weight_of(score.token, score.logprob);
+    confidences_.push_back(static_cast<float>(own / (own + others)));
+    for (SideDraft& side : std::span(sides_).subspan(first_side)) side.share /= static_cast<float>(others);
+    std::erase_if(sides_, [](const SideDraft& side) { return !(side.share >= kMinSideShare); });
   }
 
   // Unless it goes step by step, the whole chain is one plan, in which each pass takes the last one's pick on the
@@ -128,6 +162,7 @@ class PlainDrafter final : public Drafter {
   std::vector<Token> backlog_;  // The tokens that the next plan reads into the cache.
   std::vector<Token> drafts_;
   std::vector<float> confidences_;
+  std::vector<SideDraft> sides_;
 };
 
 }  // namespace

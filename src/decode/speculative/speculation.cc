@@ -31,7 +31,7 @@ bool SpeculativeDecoder::uses_cost_model() const {
 }
 
 void SpeculativeDecoder::choose_source() {
-  const int most = context_.target.cache_layout().state_bytes > 0 ? kMaxTentativeRows - 1 : kMaxDraftBlock - 1;
+  const int most = target_is_recurrent() ? kMaxTentativeRows - 1 : kMaxDraftBlock - 1;
   for (Source& source : sources_) {
     DraftOffer offer = source.drafter->offer();
     offer.drafts = std::min(offer.drafts, most);
@@ -57,7 +57,7 @@ void SpeculativeDecoder::start_round() {
   if (chosen_->budget.drafts == 0 || !chosen_->traits.gives_trees) return;
   // When sampling, a chain shares the target's draws and a tree does not, so its odds cannot be compared with a tree's.
   const Settings& settings = sequence_.settings();
-  const bool may_choose = settings.sampling.temperature == 0 && context_.target.cache_layout().state_bytes == 0;
+  const bool may_choose = settings.sampling.temperature == 0 && !target_is_recurrent();
   tree_size_ = settings.speculation.tree_size.value_or(
       may_choose ? chosen_->policy->affordable_tree(chosen_->budget.drafts) : 0);
   if (tree_size_ > 0) chosen_->drafter->want_alternatives();
@@ -100,7 +100,7 @@ void SpeculativeDecoder::shape_drafts() {
     return;
   }
   const Drafter& drafter = *chosen_->drafter;
-  const BlockPolicy& policy = *chosen_->policy;
+  BlockPolicy& policy = *chosen_->policy;
   chain_ = drafter.drafts();
   if (const std::span<const Score> slots = drafter.alternatives(); tree_size_ > 0 && !slots.empty()) {
     const double kept = tree_.grow_best_first(bonus, slots, tree_size_);
@@ -109,8 +109,14 @@ void SpeculativeDecoder::shape_drafts() {
       return;
     }
   }
-  chain_ = chain_.first(policy.worth_verifying(static_cast<int>(chain_.size()), drafter.confidences()));
+  // Side drafts fill rows that would cost nothing, which a request has only if it runs alone.
+  sides_.clear();
+  if (chosen_->budget.stepwise && !target_is_recurrent() && sequence_.settings().speculation.tree_size != 0) {
+    sides_.assign(drafter.side_drafts().begin(), drafter.side_drafts().end());
+  }
+  chain_ = chain_.first(policy.worth_verifying(static_cast<int>(chain_.size()), drafter.confidences(), sides_));
   tree_.make_chain(bonus, chain_);
+  for (const SideDraft& side : sides_) tree_.add_leaf(side.depth, side.token);
 }
 
 void SpeculativeDecoder::plan_verify(Plan& plan) {
@@ -181,7 +187,8 @@ void SpeculativeDecoder::observe(const Source& source, std::span<const Score> sc
   const auto pick = [&](int node) { return scores[node].token; };
   const int tokens = static_cast<int>(path_.size());
   int right = static_cast<int>(std::ranges::mismatch(drafts, path_, {}, {}, pick).in1 - drafts.begin());
-  if (&source == chosen_) right = std::max(right, tokens - 1);  // A tree may have done better than its best chain.
+  // A best-first tree may have done better than its best chain.
+  if (&source == chosen_ && tree_size_ > 0) right = std::max(right, tokens - 1);
   source.policy->observe(
       {right == tokens ? right : static_cast<int>(drafts.size()), right, source.drafter->confidences()});
   if (source.traits.cost == DraftCost::kDraftModel && source.budget.drafts > 0)

@@ -43,6 +43,7 @@ class SpeculativeDecoder final : public Decoder {
     DraftBudget budget;           // For this round.
   };
 
+  bool target_is_recurrent() const { return context_.target.cache_layout().state_bytes > 0; }
   void add_source(std::unique_ptr<Drafter> drafter, DraftTally* tally);
   void start_round();
   void choose_source();
@@ -63,6 +64,7 @@ class SpeculativeDecoder final : public Decoder {
   Source* chosen_ = nullptr;      // For this round.
   int tree_size_ = 0;             // For this round; 0 is a chain.
   std::span<const Token> chain_;  // The chosen source's drafts that are verified, or its best ones if a tree is.
+  std::vector<SideDraft> sides_;
   DraftTree tree_;
   std::vector<Token> path_tokens_;
   std::vector<int> path_;

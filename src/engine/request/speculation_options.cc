@@ -54,7 +54,7 @@ std::string read_prediction(Value v) {
 
 // A tokenizer may have more ids than its model has rows, and a draft must be one that the model can run.
 void tokenize_prediction(const TextFiles& text, Request& r, Prompt& /*prompt*/) {
-  if (r.draft.prediction.empty()) return;
+  if (r.draft.prediction.empty() || !is(r, kAutoregressive)) return;
   std::vector<Token> tokens =
       text.tokenizer.encode(std::exchange(r.draft.prediction, {}), /*add_special_tokens=*/false);
   std::erase_if(tokens, [&](Token token) { return token >= r.model->target.traits().vocab_size; });
@@ -115,9 +115,9 @@ constexpr Option kSpeculation[] = {
   {"draft_kind", kString, "the loaded drafter's or the checkpoint's own, with lookup beside it; else ngram", {}, kAll,
    "none, ngram, self, model, dflash, dflash2, dspark, eagle3 or mtp. It changes no result.",
    [](Request& r, Value v) { r.draft.kind = read_kind(v); }},
-  {"prediction", kString, "none", {}, kTokenByToken,
+  {"prediction", kString, "none", {}, kAll,
    "Text that the reply is expected to resemble, such as a file to be edited, as a source of drafts. It also takes "
-   "OpenAI's object. It changes no result.",
+   "OpenAI's object. It changes no result, and diffusion has no use for it.",
    [](Request& r, Value v) { r.draft.prediction = read_prediction(v); }},
   {"draft_policy", kString, "auto", {}, kTokenByToken,
    "auto sizes each block by measured cost and acceptance, fixed keeps draft_block_size, and adaptive follows "

@@ -16,7 +16,7 @@ class PlainModel final : public DraftModel {
     traits_ = {.kind = DraftKind::kModel,
                .style = DraftStyle::kPlain,
                .block_size = 4,
-               .max_block_size = 12,
+               .max_block_size = 16,
                .stops_early = true,
                .vocab_size = model_->traits().vocab_size,
                .max_context = model_->traits().max_context};
