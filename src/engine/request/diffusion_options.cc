@@ -109,8 +109,8 @@ int repeat_guard(Value v) {
 }
 
 void set_repeat_guard(Request& r, Value v) {
-  if (has_canvas(r) || v.integer() > 0)
-    r.settings.canvas.repeat_guard = r.settings.turbo.repeat_guard = repeat_guard(v);
+  if (!has_canvas(r) && v.integer() == 0) return;  // Off is every other model's default.
+  r.settings.canvas.repeat_guard = r.settings.turbo.repeat_guard = repeat_guard(v);
 }
 
 void check_mask_token(Request& r, Value v) {
@@ -189,7 +189,7 @@ constexpr Option kDiffusion[] = {
                                           {"linear_spec", "linear_speculative"}, {"diffusion", "diffusion"}, {"dlm", "diffusion"}});
    }},
   {"block_length", kInteger, "32; SDAR 4; DiffusionGemma's canvas 256", {1, 1024}, kBlocks,
-   "Tokens per block, or at most per canvas; at most 32 in speculation.", set_block_length},
+   "Tokens per block, or at most per canvas; at most 64 in speculation.", set_block_length},
   {"steps", kInteger, "32; DiffusionGemma 48", kFromOne, kSteps, "The most passes that fill a block or a canvas.", set_steps},
   {"threshold", kNumber, "0.9; LLaDA2.0 and 2.1 0.95; LLaDA2.2 0.5; SDAR 0.85", kShare, kThreshold,
    "The confidence that accepts a token. null spreads a block's masks evenly over the steps.", set_threshold, /*takes_null=*/true},
