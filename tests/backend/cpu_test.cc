@@ -1,8 +1,11 @@
 #include <gtest/gtest.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <fstream>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -79,12 +82,41 @@ TEST(CpuMemory, RunningOutIsAnError) {
   EXPECT_THROW(Arena().take(2 * available_memory()), Error);
 }
 
+TEST(CpuMemory, CountsTheLimitOnAddressSpace) {
+  constexpr size_t kRoom = size_t{256} << 20;
+  size_t pages_in_use = 0;
+  if (!(std::ifstream("/proc/self/statm") >> pages_in_use)) GTEST_SKIP() << "the system does not say what is in use";
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_AS, &before), 0);
+  const rlimit tight{pages_in_use * sysconf(_SC_PAGESIZE) + kRoom, before.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_AS, &tight), 0);
+  const size_t available = available_memory();
+  setrlimit(RLIMIT_AS, &before);
+  EXPECT_LT(available, kRoom);
+  EXPECT_GT(available, kRoom / 4);
+}
+
 TEST(CpuBackend, RefusesWhatItCannotRun) {
   EXPECT_THROW(make_cpu_backend({-1}), Error);
   EXPECT_THROW(make_cpu_backend({1'000'000}), Error);
   EXPECT_THROW(make_cpu_backend({1}, "MMX"), Error);
-  const WeightView odd_groups{.format = WeightFormat::kAffine4, .rows = 1, .cols = 96, .group_size = 48};
-  EXPECT_THROW(make_cpu_backend({1})->load(MatrixSource{{odd_groups}}), Error);
+  EXPECT_THROW(make_cpu_backend({.kv_cache = KvFormat::kBf16}), Error);
+  EXPECT_THROW(make_cpu_backend({.kv_cache = KvFormat::kFp8}), Error);
+  EXPECT_THROW(make_cpu_backend({.fp8_activations = true}), Error);
+  for (const WeightFormat format : {WeightFormat::kAffine4, WeightFormat::kFp8}) {
+    const WeightView odd_groups{.format = format, .rows = 1, .cols = 96, .group_size = 24};
+    EXPECT_THROW(make_cpu_backend({1})->load(MatrixSource{{odd_groups}}), Error);
+  }
+}
+
+TEST(CpuBackend, HalvesTheCacheBesideQuantizedWeightsOrWhenAsked) {
+  const auto bytes_per_number = [](KvFormat format, bool quantized) {
+    return make_cpu_backend({1, format, quantized})->page_layer_bytes({4, 1, 64}) / (2 * 64 * kPageSlots);
+  };
+  EXPECT_EQ(bytes_per_number(KvFormat::kAuto, false), 4U);
+  EXPECT_EQ(bytes_per_number(KvFormat::kAuto, true), 2U);
+  EXPECT_EQ(bytes_per_number(KvFormat::kF16, false), 2U);
+  EXPECT_EQ(bytes_per_number(KvFormat::kF32, true), 4U);
 }
 
 }  // namespace

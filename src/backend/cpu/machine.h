@@ -14,7 +14,6 @@ namespace stretto::cpu {
 struct Machine {
   // Refuses the options that the CPU cannot honour.
   Machine(const BackendOptions& options, std::string_view simd_target);
-  Machine(int threads, std::string_view simd_target) : Machine(BackendOptions{threads}, simd_target) {}
 
   HeadLayout head_layout(const AttentionShape& shape) const { return {shape.head_size, kv_type}; }
 
