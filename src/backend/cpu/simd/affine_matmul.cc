@@ -56,18 +56,17 @@ struct QuadDot {
     const auto w = hn::BitCast(kI8, codes);
     if constexpr (kHasVnni) {
       return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kU8, w), x, as<Ints>(sums)).raw);
-    } else if constexpr (kNarrowSums) {
-      sums += reinterpret_cast<Sums>(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x).raw);
+    } else {
+#if HWY_ARCH_X86
+      const auto pairs = kOffset == 0 ? hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x)
+                                      : hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, hn::Abs(w)),
+                                                                   hn::IfNegativeThenNegOrUndefIfZero(w, x));
+      sums += reinterpret_cast<Sums>(kNarrowSums ? pairs.raw : widen(pairs).raw);
       asm volatile("" : "+x"(sums));  // Or GCC does all the multiplications first, and spills their results.
       return sums;
-    } else if constexpr (HWY_ARCH_X86 && kOffset == 0) {
-      return sums + reinterpret_cast<Sums>(widen(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, w), x)).raw);
-    } else if constexpr (HWY_ARCH_X86) {
-      const auto signed_x = hn::IfNegativeThenNegOrUndefIfZero(w, x);
-      return sums + reinterpret_cast<Sums>(
-                        widen(hn::SatWidenMulPairwiseAdd(kI16, hn::BitCast(kU8, hn::Abs(w)), signed_x)).raw);
-    } else {
+#else
       return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, w, x, as<Ints>(sums)).raw);
+#endif
     }
   }
 
@@ -102,6 +101,7 @@ struct AffineTile : TileDefaults {
   using Piece = Int8Piece;
   using Dot = QuadDot<Bits>;
   using Sums = typename Dot::Sums;
+  static constexpr int kMemoryBoundRows = kHasVnni ? Bits / 2 : 1;
   static constexpr int kPieceWords = kPieceColumns * Bits / 32;
 
   template <int Height>
@@ -165,6 +165,7 @@ struct AffineTile : TileDefaults {
   template <int Height, int Vectors>
   static HWY_INLINE void add_run(const Sums (&dots)[Height][Vectors], const Piece* x, const StripLayout& layout,
                                  const std::byte* planes, int output, float* sums) {
+    asm volatile("" : "+r"(sums));  // Or GCC keeps each sum's address in a register of its own, and spills them.
     STRETTO_UNROLL
     for (int v = 0; v < Vectors; ++v) {
       const Floats scales = load_as_floats(layout.scale_type, planes, output + v * kLanes);

@@ -119,7 +119,7 @@ int find_at_least(const float* x, int first, int size, float threshold) {
 
 float stream_through(const std::byte* data, size_t bytes, int streams) {
   constexpr int kStepBytes = 256;
-  constexpr int kAheadBytes = kFetchesNear ? kNearBytes : 4096;
+  const int ahead_bytes = prefetches_near() ? kNearBytes : 4096;
   const size_t length = bytes / streams;
   Words seen = hn::Zero(kU32);
   for (size_t offset = 0; offset < length; offset += kStepBytes) {
@@ -127,7 +127,7 @@ float stream_through(const std::byte* data, size_t bytes, int streams) {
       const std::byte* from = data + stream * length + offset;
       STRETTO_UNROLL
       for (int i = 0; i < kStepBytes; i += 4 * kLanes) {
-        if (i % kCacheLine == 0) prefetch(from + kAheadBytes + i);
+        if (i % kCacheLine == 0) prefetch(from + ahead_bytes + i);
         seen = seen | load_words(from + i);
       }
     }

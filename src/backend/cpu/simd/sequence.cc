@@ -229,13 +229,25 @@ class AttentionTile {
   // The first tile prefetches just ahead of itself. The others find this chunk in cache, and share fetching the next.
   int share_of_next_chunk(int page) const { return page % (tiles_ - 1) == tile_ - 1 ? in_next_chunk(page) : page; }
 
+  // The keys or values that the first tile will read kLeadBytes after those of this page. It reads the keys of the
+  // pages that it sees, then their values, and then goes on to the next chunk.
+  const Cached* upcoming(int page, bool in_values) const {
+    constexpr int kLeadBytes = 8 << 10;
+    const auto page_bytes = static_cast<int>(sizeof(Cached)) * kPageSlots * chunk_.layout.head_size;
+    int round = in_values ? 1 : 0;
+    for (int lead = 0; lead < kLeadBytes; lead += page_bytes) {
+      page = next_page(page);
+      if (page < kPages) continue;
+      page = next_page(-1);
+      ++round;
+    }
+    return round == 0 ? keys_of(page) : round == 1 ? values_of(page) : keys_of(in_next_chunk(page));
+  }
+
   void score_slots() {
     const int size = chunk_.layout.head_size;
-    for (int page = next_page(-1), next = 0; page < kPages; page = next) {
-      next = next_page(page);
-      const Cached* ahead = tile_ > 0       ? keys_of(share_of_next_chunk(page))
-                            : next < kPages ? keys_of(next)
-                                            : values_of(next_page(-1));
+    for (int page = next_page(-1); page < kPages; page = next_page(page)) {
+      const Cached* ahead = tile_ > 0 ? keys_of(share_of_next_chunk(page)) : upcoming(page, false);
       for (int slot = 0; slot < kPageSlots; slot += kPanel) {
         if ((seen_[page] >> slot & low_bits(kPanel)) == 0) continue;
         run_tile<Panel>(height_,
@@ -260,11 +272,8 @@ class AttentionTile {
     float* sums = chunk_.partial(first_query_).sums();
     const size_t sums_stride = AttentionChunk::partial_bytes(chunk_.layout) / sizeof(float);
     bool resumed = false;
-    for (int page = next_page(-1), next = 0; page < kPages; page = next) {
-      next = next_page(page);
-      const Cached* ahead = tile_ > 0       ? values_of(share_of_next_chunk(page))
-                            : next < kPages ? values_of(next)
-                                            : keys_of(in_next_chunk(next_page(-1)));
+    for (int page = next_page(-1); page < kPages; page = next_page(page)) {
+      const Cached* ahead = tile_ > 0 ? values_of(share_of_next_chunk(page)) : upcoming(page, true);
       for (uint32_t rest = seen_[page]; rest != 0; resumed = true) {
         const int slot = std::countr_zero(rest);
         const int count = std::countr_one(rest >> slot);

@@ -106,6 +106,9 @@ struct StripInput {
 struct TileDefaults {
   static constexpr int kMaxHeight = kTileRows;
 
+  // Up to this many rows, a tile reads the strip in order and waits for memory rather than for arithmetic.
+  static constexpr int kMemoryBoundRows = 1;
+
   static int chunk_blocks(int block_bytes) { return std::max(1, kChunkBytes / block_bytes); }
   static const std::byte* prepare_chunk(const std::byte* weights, int /*blocks*/) { return weights; }
 };
@@ -133,7 +136,8 @@ void walk_strip(const Strip& strip, const StripInput& input, float* sums, const 
   const int blocks = strip.layout.blocks();
   const int block_bytes = strip.layout.block_bytes();
   const int chunk_blocks = std::min(Kernel::chunk_blocks(block_bytes), blocks);
-  const int lead = kFetchesNear && input.rows == 1 ? kNearBytes : chunk_blocks * block_bytes;
+  const int lead =
+      prefetches_near() && input.rows <= Kernel::kMemoryBoundRows ? kNearBytes : chunk_blocks * block_bytes;
   for (int first = 0; first < blocks; first += chunk_blocks) {
     const std::byte* chunk = strip.data + static_cast<size_t>(first) * block_bytes;
     const int count = std::min(chunk_blocks, blocks - first);

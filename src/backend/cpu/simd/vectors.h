@@ -75,10 +75,18 @@ HWY_INLINE Words load_words(const std::byte* from) { return hn::LoadU(kU32, rein
 // Into the second-level cache.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// With AVX2 (measured on Zen 3), memory that is read once and in order comes 4 to 10% faster if it is asked for only
-// this far ahead.
-inline constexpr bool kFetchesNear = HWY_TARGET == HWY_AVX2;
-inline constexpr int kNearBytes = 1 << 10;
+// Memory that is read once and in order, with little arithmetic on it, comes faster if it is prefetched only this far
+// ahead, which leaves the distant lines to the hardware's own prefetcher. The gain is 4 to 10% on Zen 3 and 15 to 40%
+// on Zen 4. It has not been measured on other processors with AVX-512, or on Arm.
+inline constexpr int kNearBytes = HWY_TARGET == HWY_AVX2 ? 1024 : 512;
+
+HWY_INLINE bool prefetches_near() {
+#if HWY_ARCH_X86
+  return HWY_TARGET == HWY_AVX2 || __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // Below this, exp is 0, which keeps slow subnormal numbers out of later matmuls.
 inline constexpr float kMinExponent = -70;
