@@ -25,6 +25,7 @@ struct Item {
   std::string name;
   Tensor source;
   std::vector<std::string> planes;  // If it is quantized: the names of its codes, scales and biases.
+  CalibratedModule plan;            // If it is quantized: its format, and the rows that are rounded already.
 };
 
 std::string module_of(const std::string& tensor) {
@@ -69,6 +70,7 @@ std::vector<Item> plan_items(const TensorMap& tensors, WeightFormat format) {
     const bool is_matrix = item.source.shape.size() == 2 && module != item.name;
     if (!view || !(is_matrix || is_expert_stack(item.name, item.source))) continue;
     if (!should_quantize(module, view->cols, format)) continue;
+    item.plan.format = format;
     item.planes = format == WeightFormat::kFp8
                       ? std::vector{module + ".weight", module + ".weight_scale"}
                       : std::vector{module + ".weight", module + ".scales", module + ".biases"};
@@ -76,9 +78,10 @@ std::vector<Item> plan_items(const TensorMap& tensors, WeightFormat format) {
   return items;
 }
 
-std::vector<TensorDeclaration> declare_tensors(const std::vector<Item>& items, WeightFormat format) {
+std::vector<TensorDeclaration> declare_tensors(const std::vector<Item>& items) {
   std::vector<TensorDeclaration> declared;
-  for (const auto& [name, source, planes] : items) {
+  for (const auto& [name, source, planes, plan] : items) {
+    const WeightFormat format = plan.format;
     if (planes.empty()) {
       declared.push_back({name, source.type, source.shape});
     } else if (format == WeightFormat::kFp8) {
@@ -95,25 +98,42 @@ std::vector<TensorDeclaration> declare_tensors(const std::vector<Item>& items, W
 }
 
 // `on_block` is told how many bytes of the source each block took.
-void write_item(const Item& item, WeightFormat format, SafetensorsWriter& writer,
-                const std::function<void(size_t)>& on_block) {
+void write_item(const Item& item, SafetensorsWriter& writer, const std::function<void(size_t)>& on_block) {
   const std::optional<WeightView> view = item.planes.empty() ? std::nullopt : plain_view(item.source);
-  const size_t unit = view ? view->values.stride : 1;
-  const size_t block_bytes = std::max(kBlockBytes / unit, size_t{1}) * unit;
-  for (size_t done = 0; done < item.source.bytes.size(); done += block_bytes) {
-    const size_t bytes = std::min(block_bytes, item.source.bytes.size() - done);
-    if (view) {
-      const WeightView rows = view->row_range(static_cast<int>(done / unit), static_cast<int>(bytes / unit));
-      const WeightView block = quantize_matrix(rows, format, item.name);
-      const std::array planes = {block.values, block.scales, block.biases};
-      for (size_t i = 0; i < item.planes.size(); ++i) {
-        writer.append(item.planes[i], {planes[i].data, planes[i].stride * block.rows});
-      }
-    } else {
-      writer.append(item.name, item.source.bytes.subspan(done, bytes));
+  if (!view) {
+    for (std::span<const std::byte> rest = item.source.bytes; !rest.empty();) {
+      const size_t bytes = std::min(kBlockBytes, rest.size());
+      writer.append(item.name, rest.first(bytes));
+      rest = rest.subspan(bytes);
+      on_block(bytes);
     }
-    on_block(bytes);
+    return;
   }
+  const auto block_rows = static_cast<int>(std::max(kBlockBytes / view->values.stride, size_t{1}));
+  for (int row = 0; row < view->rows;) {
+    const auto next = item.plan.rounded.lower_bound(row);
+    const int gap = (next == item.plan.rounded.end() ? view->rows : next->first) - row;
+    const WeightView block =
+        gap == 0 ? next->second
+                 : quantize_matrix(view->row_range(row, std::min(gap, block_rows)), item.plan.format, item.name);
+    const std::array planes = {block.values, block.scales, block.biases};
+    for (size_t i = 0; i < item.planes.size(); ++i) {
+      writer.append(item.planes[i], {planes[i].data, planes[i].stride * block.rows});
+    }
+    row += block.rows;
+    on_block(block.rows * view->values.stride);
+  }
+}
+
+void adopt(const CalibratedModules& modules, std::vector<Item>& items) {
+  size_t adopted = 0;
+  for (Item& item : items) {
+    const auto found = modules.find(module_of(item.name));
+    if (found == modules.end() || item.planes.empty()) continue;
+    item.plan = found->second;
+    ++adopted;
+  }
+  STRETTO_CHECK(adopted == modules.size());
 }
 
 Json compressed_tensors_config(const std::vector<Item>& items) {
@@ -138,7 +158,14 @@ std::string quantized_config(Json config, const std::vector<Item>& items, Weight
   if (format == WeightFormat::kFp8) {
     config["quantization_config"] = compressed_tensors_config(items);
   } else {
-    const Json layout = {{"group_size", kAffineGroupSize}, {"bits", value_bits(format)}, {"mode", "affine"}};
+    const auto layout_of = [](WeightFormat affine) -> Json {
+      return {{"group_size", kAffineGroupSize}, {"bits", value_bits(affine)}, {"mode", "affine"}};
+    };
+    Json layout = layout_of(format);
+    for (const Item& item : items) {
+      if (!item.planes.empty() && item.plan.format != format)
+        layout[module_of(item.name)] = layout_of(item.plan.format);
+    }
     for (const char* key : {"quantization", "quantization_config"}) config[key] = layout;
   }
   return config.dump(2) + '\n';
@@ -204,10 +231,8 @@ class StagedFolder {
   fs::path path_;
 };
 
-}  // namespace
-
-void write_quantized(const fs::path& source, const fs::path& target, WeightFormat format,
-                     const ProgressCallback& on_progress) {
+void write_folder(const fs::path& source, const fs::path& target, WeightFormat format,
+                  const std::function<CalibratedModules()>& calibrate, const ProgressCallback& on_progress) {
   check_quantize_target(format);
   if (target.empty()) reject("the name of the folder to write is empty");
   const fs::path folder = (expand_home(target.string()) / "").parent_path();
@@ -217,23 +242,40 @@ void write_quantized(const fs::path& source, const fs::path& target, WeightForma
   const Config config = Config::load(source / "config.json");
   const QuantizationConfig refuses_other_methods(config);
   const TensorFiles files = TensorFiles::open(source);
-  const std::vector<Item> items = plan_items(files.tensors, format);
+  std::vector<Item> items = plan_items(files.tensors, format);
   uint64_t total = 0;
   for (const Item& item : items) total += item.source.bytes.size();
+
+  if (calibrate) {
+    copy_companions(source, StagedFolder(folder).path());  // A trial, so that what would fail later fails now.
+    adopt(calibrate(), items);
+  }
 
   const StagedFolder staged(folder);
   write_file(staged.path() / "config.json", quantized_config(config.json(), items, format));
   copy_companions(source, staged.path());
-  SafetensorsWriter writer(staged.path() / kWeightsFile, declare_tensors(items, format));
+  SafetensorsWriter writer(staged.path() / kWeightsFile, declare_tensors(items));
   uint64_t done = 0;
   for (const Item& item : items) {
-    write_item(item, format, writer, [&](size_t bytes) {
+    write_item(item, writer, [&](size_t bytes) {
       files.release_pages();
       if (on_progress) on_progress(kWeightsFile, done += bytes, total);
     });
   }
   writer.finish();
   staged.publish();
+}
+
+}  // namespace
+
+void write_quantized(const fs::path& source, const fs::path& target, WeightFormat format,
+                     const ProgressCallback& on_progress) {
+  write_folder(source, target, format, {}, on_progress);
+}
+
+void write_calibrated(const fs::path& source, const fs::path& target,
+                      const std::function<CalibratedModules()>& calibrate, const ProgressCallback& on_progress) {
+  write_folder(source, target, WeightFormat::kAffine4, calibrate, on_progress);
 }
 
 }  // namespace stretto
