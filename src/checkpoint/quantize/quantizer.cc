@@ -60,13 +60,17 @@ void refuse_requantizing(std::string_view module, std::string_view format) {
   reject("the checkpoint is already quantized ({} is {}); quantize the original instead", printable(module), format);
 }
 
+bool is_embedding_table(std::string_view module) {
+  return module.find("embed_tokens") != std::string_view::npos || module.ends_with("word_embeddings");
+}
+
 bool should_quantize(std::string_view module, int cols, WeightFormat format) {
   const auto mentions = [&](std::string_view word) { return module.find(word) != std::string_view::npos; };
   const bool routes =
       mentions("router") || mentions("centroids") || module.ends_with(".gate") || module.ends_with("expert_gate");
   if (routes || mentions("vision") || mentions("visual") || mentions("audio")) return false;
   // The published FP8 layout has no quantized embedding tables.
-  if (format == WeightFormat::kFp8) return cols % kFp8ColumnMultiple == 0 && !mentions("embed_tokens");
+  if (format == WeightFormat::kFp8) return cols % kFp8ColumnMultiple == 0 && !is_embedding_table(module);
   return cols % kAffineGroupSize == 0;
 }
 

@@ -15,6 +15,7 @@ void check_quantize_target(WeightFormat format);
 
 [[noreturn]] void refuse_requantizing(std::string_view module, std::string_view format);
 
+bool is_embedding_table(std::string_view module);
 bool should_quantize(std::string_view module, int cols, WeightFormat format);
 
 // A quantized matrix that is being filled. Its planes are dense, with BF16 scales and biases, and its view owns them.
