@@ -12,7 +12,7 @@ include(cmake/targets.cmake)
 
 # From the bottom up: a layer links only to those before it.
 foreach(layer IN ITEMS src/base src/text src/grammar src/checkpoint src/image src/backend src/cache src/runtime
-                       src/models src/decode src/engine src/bench src/api apps/server apps/cli python)
+                       src/models src/calibrate src/decode src/engine src/bench src/api apps/server apps/cli python)
   add_subdirectory(${layer})
 endforeach()
 

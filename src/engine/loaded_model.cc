@@ -63,8 +63,8 @@ std::optional<WeightFormat> parse_quantization(std::string_view name) {
   if (name == "none") return std::nullopt;
   if (name == "fp8") return WeightFormat::kFp8;
   if (name == "int8") return WeightFormat::kAffine8;
-  if (name == "int4") return WeightFormat::kAffine4;
-  reject("unknown quantization '{}'; expected none, fp8, int8 or int4", name);
+  if (name == "int4" || name == "int4-calibrated") return WeightFormat::kAffine4;
+  reject("unknown quantization '{}'; expected none, fp8, int8, int4 or int4-calibrated", name);
 }
 
 }  // namespace stretto
