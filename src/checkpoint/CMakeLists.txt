@@ -7,4 +7,5 @@ stretto_layer(checkpoint
   PRIVATE_LINKS OpenSSL::Crypto ${CMAKE_DL_LIBS})
 target_include_directories(stretto_checkpoint SYSTEM PRIVATE ${STRETTO_CURL_HEADERS})
 # So that the loops over a row are vectorized.
-set_source_files_properties(quantize/quantizer.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(formats/integer_matrix.cc gguf/blocks.cc quantize/quantizer.cc
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

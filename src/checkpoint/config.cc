@@ -68,13 +68,14 @@ const char* convert(const Json& value, std::vector<T>& out) {
 
 Config::Config() : json_(std::make_shared<const Json>(Json::object())) {}
 
+Config::Config(Json object, std::string name)
+    : json_(std::make_shared<const Json>(std::move(object))), name_(std::move(name)) {}
+
 Config Config::load(const std::filesystem::path& file) { return parse(read_text_file(file), file.filename()); }
 
 Config Config::parse(std::string_view text, std::string name) {
-  Config config;
-  config.json_ = std::make_shared<const Json>(parse_python_object(text, name));
-  config.name_ = std::move(name);
-  return config;
+  Json object = parse_python_object(text, name);
+  return {std::move(object), std::move(name)};
 }
 
 bool Config::has(std::string_view key) const { return member(*json_, key) != nullptr; }

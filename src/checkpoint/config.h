@@ -17,6 +17,7 @@ namespace stretto {
 class Config {
  public:
   Config();  // Empty.
+  Config(Json object, std::string name);
   static Config load(const std::filesystem::path& file);
   static Config parse(std::string_view text, std::string name);
 

@@ -10,6 +10,9 @@
 
 namespace stretto {
 
+// A dry run needs only the shapes and formats of matrices. With kShapes, a view's planes may be null.
+enum class WeightDetail : uint8_t { kValues, kShapes };
+
 // Where a model takes its tensors from. Every call names the shape it expects, and a missing tensor or another shape
 // is an error that names the tensor.
 class Weights {

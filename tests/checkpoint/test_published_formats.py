@@ -1,7 +1,6 @@
 """Our readers and writers against the libraries that define each format."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -25,16 +24,8 @@ def weight(torch):
 
 
 @pytest.fixture
-def driver(build_dir):
-    return lambda *words: subprocess.check_output([build_dir / "tests/checkpoint_driver", *map(str, words)])
-
-
-@pytest.fixture
-def read(driver):
-    def read(folder, module, shape=(ROWS, COLS)):
-        return np.frombuffer(driver("matrix", folder, module, *shape), np.float32).reshape(shape)
-
-    return read
+def read(read_matrix):
+    return lambda folder, module, shape=(ROWS, COLS): read_matrix(folder, module, shape)
 
 
 def save(folder, tensors, config):
@@ -92,6 +83,67 @@ def test_reads_compressed_tensors(tmp_path, torch, weight, read, preset):
     theirs = compressor.decompress(tensors, scheme)["weight"]
     # It dequantizes NVFP4 to BF16 and FP8 to F32.
     np.testing.assert_allclose(read(tmp_path, "m"), theirs.float(), rtol=torch.finfo(theirs.dtype).eps / 2)
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("FP8_BLOCK", {}),
+        ("W8A8", {}),
+        ("W8A8", {"symmetric": False}),
+        ("W8A16", {}),
+        ("W4A16", {}),
+        ("W4A16", {"num_bits": 3}),
+        ("W4A16_ASYM", {}),
+        ("W4A16_ASYM", {"group_size": 32, "num_bits": 5}),
+    ],
+)
+def test_reads_compressed_tensors_in_tiles_and_integers(tmp_path, torch, weight, read, preset, changes):
+    from compressed_tensors import compressors
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = layout = scheme.weights.model_copy(update=changes)
+    if preset == "FP8_BLOCK":
+        weight = torch.cat([weight * 2**i for i in range(8)])
+        tiles = [[tile.abs().max() for tile in band.split(128, 1)] for band in weight.split(128)]
+        compressor, scales = compressors.FloatQuantizationCompressor, {"weight_scale": torch.tensor(tiles) / 448}
+    else:
+        groups = weight.view(ROWS, -1, layout.group_size or COLS)
+        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), layout)
+        # As checkpoints have them, with few enough bits that every product is exact.
+        scales = {"weight_scale": scale.bfloat16().float(), "weight_zero_point": zero}
+        packed = preset != "W8A8"
+        compressor = compressors.PackedQuantizationCompressor if packed else compressors.IntQuantizationCompressor
+    tensors = compressor.compress({"weight": weight, **scales}, scheme)
+    save(
+        tmp_path,
+        tensors,
+        {"quant_method": "compressed-tensors", "config_groups": {"g": scheme.model_dump(mode="json")}},
+    )
+    np.testing.assert_array_equal(read(tmp_path, "m", weight.shape), compressor.decompress(tensors, scheme)["weight"])
+
+
+@pytest.mark.parametrize("name", ["awq", "awq-32", "gptq"])
+def test_reads_awq_and_gptq_as_compressed_tensors_unpacks_them(tmp_path, torch, read, name):
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+    from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
+    from packed_weights import FORMATS
+
+    packer, options, scheme = FORMATS[name]
+    planes = {
+        key: torch.tensor(value) for key, value in packer(np.random.default_rng(0), ROWS, COLS, **options)[0].items()
+    }
+    save(tmp_path, planes, scheme)
+    if name == "gptq":
+        codes = unpack_from_int32(planes["qweight"], 4, (COLS, ROWS), packed_dim=0)
+        zeros = unpack_from_int32(planes["qzeros"], 4, (COLS // 128, ROWS)) + 1
+    else:
+        unpacked = AutoAWQConverter.unpack_awq(planes["qweight"], planes["qzeros"], 4)
+        codes, zeros = (plane & 15 for plane in AutoAWQConverter.reverse_awq_order(*unpacked, 4))
+    groups = torch.arange(COLS) // scheme["group_size"]
+    np.testing.assert_array_equal(read(tmp_path, "m"), ((codes - zeros[groups]) * planes["scales"].float()[groups]).T)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "checkpoint/formats/torch/byte_reader.h"
+#include "checkpoint/byte_reader.h"
 
 namespace stretto {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/formats/torch/byte_reader.h"
+#include "checkpoint/byte_reader.h"
 #include "checkpoint/names.h"
 
 namespace stretto {

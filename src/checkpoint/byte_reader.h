@@ -11,15 +11,21 @@
 
 namespace stretto {
 
+// More bytes were needed than there are.
+struct EndOfBytes : Error {
+  using Error::Error;
+};
+
 // Reads little-endian fields in order, and throws rather than pass the end.
 class ByteReader {
  public:
   ByteReader(std::span<const std::byte> bytes, std::string_view name) : rest_(bytes), name_(name) {}
 
   bool at_end() const { return rest_.empty(); }
+  std::span<const std::byte> rest() const { return rest_; }
 
   std::span<const std::byte> take(uint64_t count) {
-    if (count > rest_.size()) fail("{} is truncated or damaged", name_);
+    if (count > rest_.size()) throw EndOfBytes(ErrorKind::kFailure, strformat("{} is truncated or damaged", name_));
     const std::span<const std::byte> taken = rest_.first(count);
     rest_ = rest_.subspan(count);
     return taken;
