@@ -36,6 +36,7 @@ std::string as_table(const ModelInfo& model) {
   add("Memory", strformat("{} of weights, and up to {} of cache per 1,000 tokens", format_bytes(model.weight_bytes),
                           format_bytes(1000 * model.cache_bytes_per_token)));
   if (!model.device.empty()) add("Device", model.device);
+  add("Fits", strformat("{}: {} is free", model.fits ? "yes" : "no", format_bytes(model.free_bytes)));
   return table;
 }
 

@@ -1,80 +1,204 @@
 #include "engine/open_model.h"
 
 #include <algorithm>
+#include <functional>
+#include <optional>
+#include <utility>
 
 #include "backend/devices.h"
 #include "base/error.h"
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/formats/weight_files.h"
+#include "base/log.h"
+#include "checkpoint/adapter/adapter.h"
+#include "checkpoint/declared_weights.h"
+#include "checkpoint/file.h"
+#include "checkpoint/formats/quantization_config.h"
+#include "checkpoint/gguf/model.h"
 #include "checkpoint/quantize/quantize.h"
 #include "decode/method.h"
+#include "engine/draft_choice.h"
 #include "engine/load_options.h"
+#include "engine/scheduling/memory_plan.h"
+#include "engine/text_files.h"
 #include "models/config_keys.h"
+#include "models/drafters/registry.h"
+#include "models/registry.h"
 
 namespace stretto {
 namespace {
 
-ModelFiles fetch(const std::string& name, const FetchOptions& options) {
-  const Checkpoint checkpoint = fetch_checkpoint(name, options);
-  return {checkpoint.name, checkpoint.folder, checkpoint.weight_bytes, Config::load(checkpoint.folder / "config.json")};
+using Judge = std::function<void(const Checkpoint&)>;
+using FileJudge = std::function<void(const ModelFiles&)>;
+
+// Fetches only the small files unless there is a `judge`, which is given them before any weight is downloaded.
+Checkpoint fetch(const std::string& name, const std::string& revision, const EngineOptions& options,
+                 const Judge& judge) {
+  return fetch_checkpoint(name, {.revision = revision,
+                                 .weights = judge != nullptr,
+                                 .on_progress = options.on_progress,
+                                 .adapter_folders = adapter_folders(),
+                                 .before_weights = judge});
 }
 
-ModelSource open_source(const ModelFiles& files, std::optional<WeightFormat> format) {
-  std::unique_ptr<Weights> weights = open_weights(files.folder, files.config);
-  if (format) weights = quantize_on_read(std::move(weights), *format);
-  return {files.config, std::move(weights), files.folder};
+// The model is `options.model`, or the base that this names if it is an adapter. An adapter's weights come last.
+ModelFiles fetch_target(const EngineOptions& options, const FileJudge& judge_files) {
+  FetchOptions adapter_options{.weights = false, .on_progress = options.on_progress, .adapter = true};
+  std::string adapter_name = options.adapter;
+  std::optional<Checkpoint> adapter;
+  if (!adapter_name.empty()) adapter = fetch_checkpoint(adapter_name, adapter_options);
+  const Judge judge = [&](const Checkpoint& small) { judge_files(ModelFiles(small, adapter)); };
+  Checkpoint model = fetch(options.model, options.revision, options, judge_files ? judge : nullptr);
+
+  if (const std::optional<std::string> base = base_model_of(model)) {
+    if (adapter) reject("{} is itself an adapter, so it cannot take another", model.name);
+    adapter_name = options.model;
+    adapter_options.revision = options.revision;
+    adapter = fetch_checkpoint(adapter_name, adapter_options);
+    try {
+      model = fetch(*base, "", options, judge_files ? judge : nullptr);
+    } catch (const Error& error) {
+      throw_error(error.kind(), strformat("the base model of the adapter {}: {}", adapter->name, error.what()));
+    }
+    model.name = adapter->name;
+  }
+  if (!adapter && !model.gguf) warn_of_unused_adapter(model);
+  adapter_options.weights = true;
+  if (adapter && judge_files) adapter = fetch_checkpoint(adapter_name, adapter_options);
+  return ModelFiles(std::move(model), std::move(adapter));
 }
 
-bool is_quantized(const Config& config) { return config.has("quantization") || config.has("quantization_config"); }
+// Fetches only the small files unless there is a `judge_files`.
+std::optional<ModelFiles> fetch_drafter(const ModelFiles& target, const EngineOptions& options,
+                                        const FileJudge& judge_files) {
+  const std::string name = resolve_draft_model(options.draft_model, target);
+  if (name.empty()) return std::nullopt;
+  const Judge judge = [&](const Checkpoint& small) {
+    const ModelFiles files(small);
+    check_draft_files(target, files);
+    judge_files(files);
+  };
+  ModelFiles files(fetch(name, "", options, judge_files ? judge : nullptr));
+  check_draft_files(target, files);
+  return files;
+}
+
+// Unless it is told otherwise, a drafter that is not quantized yet is quantized as its target is. A plain model in 16
+// bits would cost too large a share of a quantized target's pass.
+std::optional<WeightFormat> draft_format(const ModelFiles& target, const ModelFiles& drafter,
+                                         const EngineOptions& options) {
+  if (!options.draft_quantize.empty()) return parse_quantization(options.draft_quantize);
+  if (drafter.is_quantized()) return std::nullopt;
+  if (target.is_quantized() && !is_drafter(drafter.config)) return WeightFormat::kAffine8;
+  return parse_quantization(options.quantize);
+}
+
+ModelSource open_source(const ModelFiles& files, std::optional<WeightFormat> format, WeightDetail detail) {
+  std::unique_ptr<Weights> weights = files.open_weights(detail);
+  if (format) {
+    weights = (detail == WeightDetail::kShapes ? declare_quantized : quantize_on_read)(std::move(weights), *format);
+  }
+  return {files.config, std::move(weights), files.has_weights && !files.gguf ? files.folder : ""};
+}
+
+struct Sources {
+  Sources(const ModelFiles& files, const std::optional<ModelFiles>& draft_files, const EngineOptions& options,
+          WeightDetail detail)
+      : target(open_source(files, parse_quantization(options.quantize), detail)) {
+    if (!draft_files) return;
+    drafter =
+        std::make_unique<ModelSource>(open_source(*draft_files, draft_format(files, *draft_files, options), detail));
+  }
+
+  ModelSource target;
+  std::unique_ptr<ModelSource> drafter;  // May be null.
+};
 
 std::unique_ptr<Backend> open_device(const ModelFiles& files, const EngineOptions& options) {
-  return open_backend(options.device,
-                      backend_options(options, is_quantized(files.config) || options.quantize != "none"));
+  return open_backend(options.device, backend_options(options, files.is_quantized() || options.quantize != "none"));
 }
 
-// Sizes come from the config, except that only the files of a quantized checkpoint tell which tensors are in which
-// format.
-LoadedModel measure(const ModelFiles& files, const EngineOptions& options, std::unique_ptr<Backend> backend) {
-  const WeightFormat format = parse_quantization(options.quantize).value_or(WeightFormat::kBf16);
-  LoadedModel model = measure_model(std::move(backend), files.config, format);
-  if (is_quantized(files.config)) model.totals.bytes = files.weight_bytes;
+// A config tells only roughly which tensors are quantized, so the size of the files is the better guess, unless their
+// weights are expanded as they load.
+bool is_sized_by_files(const ModelFiles& files) {
+  return !files.has_weights && !files.gguf && files.weight_bytes > 0 && files.is_quantized() &&
+         !QuantizationConfig(files.config).has_act_order();
+}
+
+// A dry run of loading. It throws for whatever a real one would, as far as the files at hand show, except for a lack of
+// memory.
+LoadedModel measure(const ModelFiles& files, const std::optional<ModelFiles>& draft_files,
+                    const EngineOptions& options) {
+  const auto dry_run = [&](std::unique_ptr<Backend> backend, const std::optional<ModelFiles>& drafter) {
+    Sources sources(files, drafter, options, WeightDetail::kShapes);
+    LoadedModel model = measure_model(std::move(backend), sources.target, sources.drafter.get());
+    // The CPU packs codes as tightly as their values allow, which a dry run does not see.
+    for (const auto& stored : {files.gguf, drafter ? drafter->gguf : nullptr}) {
+      if (!stored || model.backend->properties().operand != Element::kF32) continue;
+      model.totals.bytes -= std::min(model.totals.bytes, stored->redundant_bytes());
+    }
+    return model;
+  };
+  if (!is_sized_by_files(files)) return dry_run(open_device(files, options), draft_files);
+  LoadedModel alone = dry_run(open_device(files, options), std::nullopt);
+  LoadedModel model = dry_run(std::move(alone.backend), draft_files);
+  model.totals.bytes = model.totals.bytes - std::min(model.totals.bytes, alone.totals.bytes) + files.weight_bytes;
   return model;
+}
+
+// A config that does not match the weight files beside it is still worth describing, as while it is being edited.
+LoadedModel measure_or_warn(const ModelFiles& files, const std::optional<ModelFiles>& draft_files,
+                            const EngineOptions& options) {
+  try {
+    return measure(files, draft_files, options);
+  } catch (const Error& error) {
+    if (files.gguf || !files.has_weights || files.adapter) throw;
+    ModelFiles small = files;
+    small.has_weights = false;
+    LoadedModel sizes = measure(small, draft_files, options);
+    warn_once(strformat("this describes the config only, since the weights would be refused: {}", error.what()));
+    return sizes;
+  }
+}
+
+// A system that runs out of memory may swap or kill rather than say so.
+void check_memory(const LoadedModel& sizes, const EngineOptions& options) {
+  const size_t available = sizes.backend->available_bytes();
+  if (sizes.totals.bytes > available) {
+    fail("too little memory: the weights need {}, and {} has {} free; quantizing them takes less",
+         format_bytes(sizes.totals.bytes), sizes.backend->properties().description, format_bytes(available));
+  }
+  plan_memory(sizes, {options.max_context, options.cache_bytes}, available - sizes.totals.bytes);
+}
+
+// Returns the device that the model was found to fit.
+std::unique_ptr<Backend> check_model(const ModelFiles& files, const std::optional<ModelFiles>& draft_files,
+                                     const EngineOptions& options) {
+  LoadedModel sizes = measure(files, draft_files, options);
+  check_memory(sizes, options);
+  return std::move(sizes.backend);
 }
 
 }  // namespace
 
-Config ModelFiles::optional_config(const char* file) const {
-  return std::filesystem::exists(folder / file) ? Config::load(folder / file) : Config();
-}
-
 ModelFiles fetch_model(const EngineOptions& options, bool with_weights) {
   check_load_options(options);
   parse_quantization(options.quantize);
-  return fetch(options.model, {options.revision, with_weights, options.on_progress});
+  if (!options.draft_quantize.empty()) {
+    if (options.draft_model.empty()) reject("draft_quantize was given, but no draft_model");
+    parse_quantization(options.draft_quantize);
+  }
+  if (!with_weights) return fetch_target(options, nullptr);
+  return fetch_target(options, [&](const ModelFiles& files) {
+    const LoadedModel sizes = measure(files, fetch_drafter(files, options, nullptr), options);
+    load_text_files(files, options);
+    check_memory(sizes, options);
+  });
 }
 
 LoadedModel open_model(const ModelFiles& files, const EngineOptions& options) {
-  const std::optional<WeightFormat> format = parse_quantization(options.quantize);
-  ModelSource target = open_source(files, format);
-  std::optional<ModelSource> drafter;
-  uint64_t drafter_bytes = 0;
-  if (!options.draft_model.empty()) {
-    const ModelFiles draft_files = fetch(options.draft_model, {.on_progress = options.on_progress});
-    drafter = open_source(draft_files, is_quantized(draft_files.config) ? std::nullopt : format);
-    drafter_bytes = format ? 0 : draft_files.weight_bytes;
-  }
-
-  // Refuse before loading: a system that runs out of memory may swap or kill rather than say so.
-  std::unique_ptr<Backend> backend = open_device(files, options);
-  if (const size_t available = backend->available_bytes(); files.weight_bytes + drafter_bytes > available) {
-    LoadedModel sizes = measure(files, options, std::move(backend));
-    backend = std::move(sizes.backend);
-    if (const uint64_t needed = sizes.totals.bytes + drafter_bytes; needed > available) {
-      fail("too little memory: the weights need {}, and {} has {} free; quantizing them takes less",
-           format_bytes(needed), backend->properties().description, format_bytes(available));
-    }
-  }
-  return load_model(std::move(backend), target, drafter ? &*drafter : nullptr,
+  const std::optional<ModelFiles> draft_files =
+      fetch_drafter(files, options, [&](const ModelFiles& small) { check_model(files, small, options); });
+  Sources sources(files, draft_files, options, WeightDetail::kValues);
+  return load_model(check_model(files, draft_files, options), sources.target, sources.drafter.get(),
                     {options.max_context, options.cache_bytes});
 }
 
@@ -97,15 +221,38 @@ ModelInfo describe_model(const ModelFiles& files, const LoadedModel& model) {
 
 ModelInfo inspect(const EngineOptions& options) {
   const ModelFiles files = fetch_model(options, /*with_weights=*/false);
-  ModelInfo info = describe_model(files, measure(files, options, open_device(files, options)));
-  if (text_config(files.config).get<int>("mtp_num_hidden_layers", 0) > 0) info.methods.emplace_back("mtp");
+  const LoadedModel sizes = measure_or_warn(files, fetch_drafter(files, options, nullptr), options);
+  // A folder that holds little more than a config can still be described.
+  if (files.weight_bytes > 0 || is_file(files.folder / "tokenizer.json")) load_text_files(files, options);
+
+  ModelInfo info = describe_model(files, sizes);
+  if (options.max_context > 0) info.max_context = options.max_context;
+  const bool tensors_unknown = !files.has_weights && !files.gguf;
+  if (tensors_unknown && !sizes.drafter && text_config(files.config).get<int>("mtp_num_hidden_layers", 0) > 0) {
+    info.methods.emplace_back("mtp");
+  }
+  info.free_bytes = sizes.backend->available_bytes();
+  try {
+    check_memory(sizes, options);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kFailure) throw;
+    info.fits = false;
+  }
   return info;
 }
 
 void write_quantized_model(const EngineOptions& options, const std::string& folder) {
+  check_load_options(options);
   const std::optional<WeightFormat> format = parse_quantization(options.quantize);
   if (!format) reject("no quantization was given; expected fp8, int8 or int4");
-  write_quantized(fetch_model(options, /*with_weights=*/true).folder, folder, *format, options.on_progress);
+  const auto judge = [](const ModelFiles& files) {
+    if (files.adapter) reject("an adapter is merged only at load; give it with --adapter and --quantize there");
+    if (files.gguf) reject("{} is in GGUF; quantize the model's safetensors checkpoint instead", files.name);
+    if (files.is_quantized()) reject("{} is already quantized; quantize the original instead", files.name);
+  };
+  const ModelFiles files = fetch_target(options, judge);
+  judge(files);
+  write_quantized(files.folder, folder, *format, options.on_progress);
 }
 
 }  // namespace stretto

@@ -1,27 +1,18 @@
-// From the names that a user gives to a model on a device.
+// From the names that a user gives to a model on a device. Whatever can be refused is refused before any weight is
+// downloaded or loaded, by a dry run of the same code that loads the model.
 #pragma once
 
-#include <filesystem>
-
-#include "checkpoint/config.h"
 #include "engine/loaded_model.h"
+#include "engine/model_files.h"
 #include "stretto/engine.h"
 
 namespace stretto {
 
-struct ModelFiles {
-  std::string name;
-  std::filesystem::path folder;
-  uint64_t weight_bytes = 0;
-  Config config;
-
-  // Empty if the checkpoint lacks the file.
-  Config optional_config(const char* file) const;
-};
-
-// Checks the options, and downloads what is missing.
+// Checks the options, and downloads what is missing. Weights are downloaded only if the small files of the model and
+// its drafter show that they will run on the device.
 ModelFiles fetch_model(const EngineOptions& options, bool with_weights);
 
+// Fetches the drafter too.
 LoadedModel open_model(const ModelFiles& files, const EngineOptions& options);
 
 ModelInfo describe_model(const ModelFiles& files, const LoadedModel& model);

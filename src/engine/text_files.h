@@ -17,6 +17,7 @@ struct TextFiles {
   Token eos = kNoToken;
 };
 
+Tokenizer load_tokenizer(const ModelFiles& files);
 TextFiles load_text_files(const ModelFiles& files, const EngineOptions& options);
 
 }  // namespace stretto

@@ -1,5 +1,10 @@
 #include "runtime/loader.h"
 
+#include <algorithm>
+
+#include "base/dequantize.h"
+#include "base/floats.h"
+
 namespace stretto {
 namespace {
 
@@ -9,18 +14,13 @@ class ShapeOnly final : public Matrix {
   size_t bytes() const override { return 0; }
 };
 
-// Scales and biases included.
-double bytes_per_weight(const WeightView& view) {
-  switch (view.format) {
-    case WeightFormat::kBf16:
-    case WeightFormat::kF16: return 2;
-    case WeightFormat::kF32: return 4;
-    case WeightFormat::kAffine4: return 0.5 + 4.0 / view.group_size;
-    case WeightFormat::kAffine8: return 1 + 4.0 / view.group_size;
-    case WeightFormat::kFp8: return 1;
-    case WeightFormat::kNvfp4: return 0.5 + 1.0 / view.group_size;
-  }
-  return 0;
+// Scales and biases included. A back end holds no weight in more bits than its matmuls read.
+double bytes_per_weight(const WeightView& view, Element operand) {
+  const double widest = operand == Element::kF32 ? 4 : 2;
+  const double codes = std::min(value_bits(view.format) / 8.0, widest);
+  if (!is_quantized(view.format)) return codes;
+  const int planes = view.format == WeightFormat::kAffine4 || view.format == WeightFormat::kAffine8 ? 2 : 1;
+  return codes + planes * std::min<double>(float_bytes(view.scale_type), widest) / view.group_size;
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ WeightTotals Loader::measure(const MatrixSource& source) const {
     for (const WeightView& view : *views) {
       const uint64_t count = static_cast<uint64_t>(view.rows) * view.cols;
       size.parameters += count;
-      size.bytes += static_cast<uint64_t>(count * bytes_per_weight(view));
+      size.bytes += static_cast<uint64_t>(count * bytes_per_weight(view, backend.properties().operand));
     }
   }
   return size;

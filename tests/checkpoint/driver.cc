@@ -1,7 +1,9 @@
-// checkpoint_driver fetch MODEL [revision=R] [weights=no] [cancel_after=BYTES]
+// checkpoint_driver fetch MODEL [revision=R] [weights=no] [adapter=yes] [cancel_after=BYTES]
 //   prints the folder, the name and the weights' size, a line each, and progress on stderr.
-// checkpoint_driver matrix FOLDER MODULE ROWS COLS
+// checkpoint_driver matrix FOLDER|GGUF MODULE ROWS COLS
 //   writes the dequantized matrix to stdout as F32.
+// checkpoint_driver tokenizer GGUF
+//   prints the tokenizer.json that the file stands for.
 // checkpoint_driver quantize SOURCE TARGET fp8|int8|int4
 #include <cstdio>
 #include <map>
@@ -11,7 +13,9 @@
 #include "base/dequantize.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/formats/quantization_config.h"
 #include "checkpoint/formats/weight_files.h"
+#include "checkpoint/gguf/model.h"
 #include "checkpoint/quantize/quantize.h"
 
 namespace stretto {
@@ -28,19 +32,30 @@ void fetch(const Arguments& arguments) {
     std::fputs(strformat("progress {} {} {}\n", file, done, total).c_str(), stderr);
     if (done > std::stoull(named["cancel_after"])) throw std::runtime_error("cancelled");
   };
-  const Checkpoint found = fetch_checkpoint(arguments.at(1), {named["revision"], named["weights"] != "no", report});
+  const FetchOptions options{.revision = named["revision"],
+                             .weights = named["weights"] != "no",
+                             .on_progress = report,
+                             .adapter = named["adapter"] == "yes",
+                             .adapter_folders = {"linear_spec_lora"}};
+  const Checkpoint found = fetch_checkpoint(arguments.at(1), options);
   std::puts(strformat("{}\n{}\n{}", found.folder.string(), found.name, found.weight_bytes).c_str());
 }
 
 void print_matrix(const Arguments& arguments) {
-  const std::filesystem::path folder = arguments.at(1);
-  const auto weights = open_weights(folder, Config::load(folder / "config.json"));
+  const Checkpoint found = fetch_checkpoint(arguments.at(1), {});
+  const auto weights = found.gguf
+                           ? gguf::open_weights(found.gguf, gguf::make_config(*found.gguf), WeightDetail::kValues)
+                           : open_weights(found.folder, load_model_config(found.folder));
   const WeightView view = weights->matrix(arguments.at(2), std::stoi(arguments.at(3)), std::stoi(arguments.at(4)));
   std::vector<float> values(view.cols);
   for (int row = 0; row < view.rows; ++row) {
     dequantize_row(view, row, values);
     std::fwrite(values.data(), sizeof(float), values.size(), stdout);
   }
+}
+
+void print_tokenizer(const Arguments& arguments) {
+  std::puts(gguf::make_tokenizer_json(*fetch_checkpoint(arguments.at(1), {}).gguf).c_str());
 }
 
 void quantize(const Arguments& arguments) {
@@ -54,8 +69,10 @@ void quantize(const Arguments& arguments) {
 
 int main(int argc, char** argv) try {
   const stretto::Arguments arguments(argv + 1, argv + argc);
-  const std::map<std::string, void (*)(const stretto::Arguments&)> commands = {
-      {"fetch", stretto::fetch}, {"matrix", stretto::print_matrix}, {"quantize", stretto::quantize}};
+  const std::map<std::string, void (*)(const stretto::Arguments&)> commands = {{"fetch", stretto::fetch},
+                                                                               {"matrix", stretto::print_matrix},
+                                                                               {"tokenizer", stretto::print_tokenizer},
+                                                                               {"quantize", stretto::quantize}};
   commands.at(arguments.at(0))(arguments);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 REPOSITORY = "owner/model"
 PAGE_ENTRIES = 4
@@ -73,6 +73,7 @@ class MockHub:
         self.refs = {}
         self.requests = []
         self.gate_token = None
+        self.stale_token = None
         self.edit_listing = lambda entries: entries
         # By path, or "api": handlers, each of which answers one request in place of the usual answer.
         self.faults = defaultdict(list)
@@ -100,6 +101,8 @@ class MockHub:
         parts = [unquote(part) for part in url.path.strip("/").split("/")]
         if not at_hub:
             return self.send_file(handler, parts[0], "/".join(parts[1:]))
+        if handler.headers["Authorization"] == f"Bearer {self.stale_token}":
+            return handler.reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
         if "old-name" in parts:
             return handler.reply(307, headers={"Location": handler.path.replace("old-name", "model")})
         if parts[0] == "api":
@@ -136,7 +139,7 @@ class MockHub:
             return self.send_file(handler, commit, path)
         data = self.commits[commit][path]
         linked = {"X-Repo-Commit": commit, "X-Linked-ETag": f'"{etag(path, data)}"', "X-Linked-Size": len(data)}
-        return handler.reply(302, b"Found", {"Location": f"{self.storage.url}/{commit}/{path}?signed", **linked})
+        return handler.reply(302, b"Found", {"Location": f"{self.storage.url}/{commit}/{quote(path)}?signed", **linked})
 
     def send_file(self, handler, commit, path):
         data = self.commits[commit][path]

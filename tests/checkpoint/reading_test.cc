@@ -97,8 +97,8 @@ TEST_F(Files, ReadsShardsAndAccountsForEveryTensor) {
 
 TEST_F(Files, NamesWhatIsWrongWithAFolder) {
   EXPECT_FAILS(open(), "has no weights");
-  write_file(folder / "model.gguf", "GGUF");
-  EXPECT_FAILS(open(), "GGUF");
+  save({{"lora", DType::kU8, {1}, Bytes{1}}}, "adapter_model.safetensors");
+  EXPECT_FAILS(open(), "has no weights");
   const auto index = [&](const char* shard) {
     write_file(folder / "model.safetensors.index.json",
                strformat(R"({{"weight_map": {{"a": "1.safetensors", "b": "{}"}}}})", shard));
@@ -159,6 +159,7 @@ TEST_F(Files, ReadsAffineCodesOfEveryWidth) {
         R"({{"quantization": {{"bits": 4, "group_size": 64, "m": {{"bits": {}, "group_size": 32}}}}}})", bits));
     EXPECT_EQ(dequantize(weights->matrix("m", 2, 32)), expected) << bits;
     EXPECT_FAILS(weights->matrix("m", 2, 64), "has the shape");
+    EXPECT_EQ(dequantize(open(R"({"quantization": {"bits": 4, "group_size": 64}})")->matrix("m", 2, 32)), expected);
   }
   EXPECT_FAILS(open()->matrix("m", 2, 32), "no quantization settings");
 }
@@ -186,19 +187,52 @@ TEST_F(Files, ReadsFp8AndNvfp4) {
   weights->check_all_used();
 }
 
+TEST_F(Files, ReadsTheScalesOfAStackOfFp8Matrices) {
+  const Bytes ones(size_t{2} * 3 * 256, 0x38);
+  save({{"tiles", DType::kE4m3, {2, 3, 256}, ones},
+        {"tiles_scale_inv", DType::kE8m0, {2, 2, 2}, Bytes{127, 128, 129, 130, 126, 125, 124, 123}},
+        {"whole", DType::kE4m3, {2, 3, 256}, ones},
+        {"whole_scale_inv", DType::kF32, {2, 1, 1}, Floats{3, 5}}});
+  const auto weights = open(R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [2, 128]}})");
+  const auto first_of_each_group = [&](const std::string& module) {
+    const Floats all = dequantize(weights->stack(module, 2, 3, 256));
+    Floats firsts;
+    for (size_t i = 0; i < all.size(); i += 128) firsts.push_back(all[i]);
+    return firsts;
+  };
+  EXPECT_EQ(first_of_each_group("tiles"), (Floats{1, 2, 1, 2, 4, 8, 0.5, 0.25, 0.5, 0.25, 0.125, 0.0625}));
+  EXPECT_EQ(first_of_each_group("whole"), (Floats{3, 3, 3, 3, 3, 3, 5, 5, 5, 5, 5, 5}));
+}
+
+TEST_F(Files, SkipsTheScalesOfActivationsAndOfTheCacheButNoOthers) {
+  const auto check = [&](const std::string& name) {
+    save({{"m." + name, DType::kF32, {}, Floats{1}}});
+    open()->check_all_used();
+  };
+  for (const char* name : {"input_scale", "input_zero_point", "input_global_scale", "input_scale_ub",
+                           "activation_scale", "output_zero_point", "kv_scale", "k_scale", "v_zero_point", "q_scale",
+                           "prob_scale", "gate_up_proj_activation_scale", "input_quantizer._amax", "k_proj.k_bias"}) {
+    EXPECT_NO_THROW(check(name)) << name;
+  }
+  for (const char* name : {"weight_scale", "pre_quant_scale", "per_expert_scale", "down_proj_scale_inv", "scale"}) {
+    EXPECT_FAILS(check(name), name);
+  }
+}
+
 TEST_F(Files, RefusesOtherQuantizationByName) {
   const auto compressed = [](const std::string& weights) {
     return R"("quant_method": "compressed-tensors", "config_groups": {"g": {"weights": {)" + weights + "}}}";
   };
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"("quant_method": "gptq", "bits": 4)", "gptq"},
-      {R"("quant_method": "awq")", "awq"},
+      {R"("quant_method": "gptq", "checkpoint_format": "marlin")", "GPTQ marlin"},
+      {R"("quant_method": "awq", "version": "gemv")", "AWQ gemv"},
+      {R"("quant_method": "hqq")", "hqq"},
       {R"("load_in_4bit": true)", "bitsandbytes"},
-      {R"("quant_method": "fp8", "weight_block_size": [128, 128])", "block FP8"},
+      {R"("quant_method": "fp8", "fmt": "e5m2")", "FP8 e5m2"},
       {R"("quant_method": "modelopt", "quant_algo": "W4A8_AWQ")", "ModelOpt W4A8_AWQ"},
       {R"("bits": 4, "group_size": 32, "mode": "mxfp4")", "MLX mxfp4"},
-      {compressed(R"("type": "int", "num_bits": 4)"), "compressed-tensors int4"},
-      {compressed(R"("type": "float", "num_bits": 8, "strategy": "block")"), "block FP8"},
+      {compressed(R"("type": "int", "num_bits": 1)"), "compressed-tensors int1"},
+      {compressed(R"("type": "float", "num_bits": 8, "group_size": 32)"), "mxfp8"},
       {compressed(R"("type": "float", "num_bits": 4, "group_size": 32)"), "mxfp4"}};
   for (const auto& [scheme, name] : cases) {
     const std::string config = R"({"quantization_config": {)" + scheme + "}}";

@@ -140,12 +140,55 @@ def test_shards_come_from_the_index_and_pickles_are_the_last_resort(hub, user):
     hub.push(sharded("a.safetensors", "c.safetensors"), "missing")
     hub.push(sharded("../../a.safetensors"), "outside")
     hub.push({"config.json": b"{}", "pytorch_model.bin": b"p"}, "refs/pr/1")
-    hub.push({"model.gguf": b"GGUF"}, "gguf")
+    hub.push({"config.json": b"{}", "pytorch_model.bin": b"p", "adapter_model.safetensors": b"a"}, "adapted")
     assert contents(user.fetch("revision=sharded")) == sharded("a.safetensors", "b.safetensors")
     assert "c.safetensors is missing" in user.error("revision=missing")
     assert "not a file inside its folder" in user.error("revision=outside")
     assert (user.fetch("revision=refs/pr/1") / "pytorch_model.bin").read_bytes() == b"p"
-    assert "GGUF" in user.error("revision=gguf")
+    assert set(contents(user.fetch("revision=adapted"))) == {"config.json", "pytorch_model.bin"}
+
+
+def test_an_adapter(hub, user):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"a"}
+    assert "is not an adapter" in user.error("adapter=yes")
+    hub.push(adapter | {"checkpoint-5/adapter_model.safetensors": b"old"}, "lora")
+    assert set(contents(user.fetch("revision=lora"))) == {"adapter_config.json"}
+    assert contents(user.fetch("revision=lora", "adapter=yes")) == adapter
+    assert contents(user.fetch("revision=lora", "adapter=yes", HF_HUB_OFFLINE="1")) == adapter
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://huggingface.co/owner/model/tree/refs%2Fpr%2F3/runs/step%205",
+        "huggingface.co/owner/model/tree/refs/pr/3/runs/step%205/",
+        "https://hf.co/owner/model/blob/refs%2Fpr%2F3/runs/step%205/config.json",
+        "hf://owner/model@refs/pr/3/runs/step 5",
+        "hf://models/owner/model@refs%2Fpr%2F3/runs/step 5/model.safetensors",
+    ],
+)
+def test_the_address_of_a_folder_gives_that_folder(hub, user, address):
+    inner = {"config.json": b"{ }", WEIGHTS: b"inner"}
+    commit = hub.push(FILES | {f"runs/step 5/{path}": data for path, data in inner.items()}, "refs/pr/3")
+    folder = user.fetch(model=address)
+    assert (folder, contents(folder)) == (user.store / "snapshots" / commit / "runs/step 5", inner)
+    assert (user.name, user.weight_bytes) == ("owner/model/runs/step 5", 5)
+    assert not user.has_weights()
+    assert user.fetch(model=address, HF_HUB_OFFLINE="1") == folder
+
+
+def test_addresses_of_folders_that_hold_no_model(user):
+    assert "owner/model has no folder nowhere" in user.error(model="hf://owner/model/nowhere")
+    assert "owner/model/onnx has no config.json" in user.error(model="hf.co/owner/model/tree/main/onnx")
+    assert "leaves its repository" in user.error(model="hf.co/owner/model/tree/main/%2E%2E/x")
+
+
+def test_a_stale_login_does_not_block_a_public_model(hub, user):
+    hub.stale_token = TOKEN
+    assert contents(user.fetch(HF_TOKEN=TOKEN)) == NEEDED
+    assert user.log.count("refused the token") == 1
+    assert sum(request.authorization is not None for request in hub.requests) == 1
+    assert "refused the token" in user.error(model="owner/private", HF_TOKEN=TOKEN)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,49 @@ TESTS = Path(__file__).resolve().parent.parent
 MODELS = TESTS / "data" / "models"
 
 
+def gguf_value(value):
+    """Returns the number of its type, and its bytes."""
+    if isinstance(value, list):
+        items = [gguf_value(item) for item in value]
+        return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(data for _, data in items)
+    if isinstance(value, str):
+        return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+    number, code = {bool: (7, "?"), int: (4, "<I"), float: (6, "<f")}[type(value)]
+    return number, struct.pack(code, value)
+
+
+def gguf_seeds():
+    """See gguf_fuzz.cc for the tensors that are read."""
+    sizes = {"block_count": 2, "context_length": 8, "embedding_length": 4, "feed_forward_length": [4, 8]}
+    sizes |= {"attention.head_count": 2, "attention.head_count_kv": 1, "rope.dimension_count": 2}
+    experts = {"expert_count": 2, "expert_used_count": 1, "expert_feed_forward_length": 4}
+    sliding = {"attention.sliding_window": 4, "attention.sliding_window_pattern": [True, False]}
+    delta_net = {"ssm.conv_kernel": 4, "ssm.state_size": 1, "ssm.group_count": 2, "ssm.time_step_rank": 4}
+    architectures = {
+        "llama": ("llama", {"rope.scaling.type": "yarn", "rope.scaling.factor": 2.0}),
+        "qwen35moe": ("gpt2", experts | delta_net | {"ssm.inner_size": 256, "nextn_predict_layers": 1}),
+        "gemma4": ("gemma4", experts | sliding | {"attention.key_length_swa": 2}),
+        "dflash": ("gpt2", sliding | {"target_layers": [1, 2]}),
+    }
+    vocabulary = {"tokens": ["<s>", "a", "b", "ab"], "token_type": [3, 1, 1, 1], "scores": [0.0] * 4, "merges": ["a b"]}
+    vocabulary |= {"pre": "gpt-2", "bos_token_id": 0, "mask_token_id": 0}
+    # By number: the bytes of 256 weights.
+    types = {0: 1024, 2: 144, 3: 160, 6: 176, 7: 192, 8: 272, 10: 84, 11: 110, 12: 144, 13: 176, 14: 210, 30: 512}
+    for index, (kind, row_bytes) in enumerate(types.items()):
+        architecture, (tokenizer, own) = list(architectures.items())[index % len(architectures)]
+        metadata = {"general.architecture": architecture, "tokenizer.ggml.model": tokenizer}
+        metadata |= {f"{architecture}.{key}": value for key, value in (sizes | own).items()}
+        metadata |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+        tensors = ["blk.0.attn_q.weight", "blk.0.ssm_out.weight", "blk.0.ssm_beta_alpha.weight"]
+        file = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata))
+        for key, value in metadata.items():
+            number, data = gguf_value(value)
+            file += gguf_value(key)[1] + struct.pack("<I", number) + data
+        for i, name in enumerate(tensors):
+            file += gguf_value(name)[1] + struct.pack("<IQQIQ", 2, 256, 8 if i == 2 else 2, kind, i * 2 * row_bytes)
+        yield file + bytes(-len(file) % 32 + 12 * row_bytes)
+
+
 def safetensors_seeds():
     for model in ("qwen3", "nemotron-mlx-4bit"):
         file = (MODELS / model / "model.safetensors").read_bytes()
@@ -93,7 +136,7 @@ def reply_parser_seeds():
 
 
 if __name__ == "__main__":
-    for seeds in (pickle_seeds, reply_parser_seeds, safetensors_seeds, template_seeds, tokenizer_seeds):
+    for seeds in (gguf_seeds, pickle_seeds, reply_parser_seeds, safetensors_seeds, template_seeds, tokenizer_seeds):
         folder = Path(sys.argv[1], seeds.__name__.removesuffix("_seeds"))
         folder.mkdir(parents=True)
         for index, seed in enumerate(seeds()):

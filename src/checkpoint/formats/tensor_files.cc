@@ -36,15 +36,16 @@ FileNames single_or_sharded(const std::string& single, const FileNames& names, c
   return names.contains(index) ? shards_in_index(folder / index) : FileNames{};
 }
 
-[[noreturn]] void fail_gguf(std::string_view what) {
-  fail("{} is in GGUF, which is not supported; use the model's safetensors checkpoint", what);
+// MLX also keeps the adapters of earlier steps, as 0000100_adapters.safetensors.
+bool is_adapter_file(std::string_view name) {
+  return name.starts_with("adapter_model") || name.ends_with("adapters.safetensors");
 }
 
 void add_file(TensorFiles& all, const fs::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   const std::string name = path.string();
   refuse_lfs_pointer(as_text(file->bytes()), name);
-  if (as_text(file->bytes()).starts_with("GGUF")) fail_gguf(name);
+  if (as_text(file->bytes()).starts_with("GGUF")) fail("{} is a GGUF file; give its path as the model", name);
   const auto parse = path.extension() == ".bin" ? parse_torch_archive : parse_safetensors;
   TensorMap tensors = parse(file->bytes(), name);
   for (auto& [_, tensor] : tensors) {
@@ -73,28 +74,19 @@ FileNames choose_weight_files(const FileNames& names, const fs::path& folder) {
   // Some converters write no index, or copy their source's although they cut the shards anew.
   FileNames others;
   for (const std::string& name : names) {
-    if (name.ends_with(".safetensors") && !name.starts_with('.') && name.find('/') == std::string::npos) {
-      others.insert(name);
-    }
+    const bool visible = !name.starts_with('.') && name.find('/') == std::string::npos;
+    if (visible && name.ends_with(".safetensors") && !is_adapter_file(name)) others.insert(name);
   }
   if (!others.empty()) return others;
   FileNames pickled = single_or_sharded("pytorch_model.bin", names, folder);
   return pickled.empty() ? usual : pickled;
 }
 
-void refuse_gguf(const FileNames& names, std::string_view where) {
-  const auto has = [&](std::string_view extension) {
-    return std::ranges::any_of(names, [&](const std::string& name) { return name.ends_with(extension); });
-  };
-  if (has(".gguf") && !has(".safetensors") && !has(".bin")) fail_gguf(where);
-}
-
-uint64_t weight_bytes_in(const fs::path& folder) {
-  uint64_t total = 0;
-  for (const std::string& name : choose_weight_files(list_files(folder), folder)) {
-    total += size_of(folder / name).value_or(0);
+FileNames choose_adapter_files(const FileNames& names) {
+  for (const char* name : {"adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin"}) {
+    if (names.contains(name)) return {name};
   }
-  return total;
+  return {};
 }
 
 TensorFiles TensorFiles::open(const fs::path& folder_or_file) {
@@ -105,7 +97,6 @@ TensorFiles TensorFiles::open(const fs::path& folder_or_file) {
   }
   const fs::path& folder = folder_or_file;
   const FileNames names = list_files(folder);
-  refuse_gguf(names, folder.string());
   const FileNames chosen = choose_weight_files(names, folder);
   if (chosen.empty()) fail("{} has no weights: no .safetensors file and no pytorch_model.bin", folder.string());
   for (const std::string& name : chosen) {

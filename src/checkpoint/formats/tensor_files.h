@@ -1,7 +1,6 @@
 // Which files of a checkpoint hold its weights, and the tensors in them.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <set>
@@ -22,11 +21,8 @@ FileNames list_files(const std::filesystem::path& folder);
 // A shard that the index calls for is returned even if it is missing.
 FileNames choose_weight_files(const FileNames& names, const std::filesystem::path& folder);
 
-// Throws if the checkpoint called `where` has its weights as GGUF only.
-void refuse_gguf(const FileNames& names, std::string_view where);
-
-// The sizes of the weight files that are present.
-uint64_t weight_bytes_in(const std::filesystem::path& folder);
+// The file of a LoRA, as PEFT or MLX names it, if there is one. It is never among a model's weight files.
+FileNames choose_adapter_files(const FileNames& names);
 
 struct TensorFiles {
   static TensorFiles open(const std::filesystem::path& folder_or_file);

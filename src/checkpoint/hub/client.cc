@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <charconv>
 #include <chrono>
+#include <exception>
 #include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "checkpoint/names.h"
 
 namespace stretto {
@@ -107,6 +109,47 @@ void HubClient::download(const std::string& commit, const std::string& path, con
   fail("{} of {} arrived damaged twice: it does not match its checksum", printable(path), repository_);
 }
 
+std::string HubClient::read_start(const std::string& commit, const std::string& path, const HubFile& file,
+                                  const std::function<bool(std::string_view start)>& is_enough) {
+  struct Enough : std::exception {};  // Ends the transfer.
+  for (int failures = 0;; ++failures) {
+    std::string start;
+    size_t next_check = 1;
+    const auto collect = [&](const HttpResponse& /*so_far*/, std::string_view bytes) {
+      start += bytes.substr(0, file.size - start.size());
+      if (start.size() < std::min<uint64_t>(next_check, file.size)) return;
+      if (start.size() == file.size || is_enough(start)) throw Enough();
+      next_check = start.size() + start.size() / 2;
+    };
+    HttpResponse response;
+    try {
+      response = get({file_url(commit, path), 0, settings_.download_timeout_s, collect, on_wait_});
+    } catch (const Enough&) {
+      return start;
+    }
+    if (response.succeeded()) return start;
+    if (!wait_to_retry(response, failures, on_wait_)) {
+      fail_request(response, commit, strformat("{} of {}", printable(path), repository_));
+    }
+  }
+}
+
+// The Hub refuses a token that has expired even where none is needed.
+HttpResponse HubClient::get(const HttpRequest& request) {
+  HttpResponse response = http_.get(request);
+  reached_ |= response.status != 0;
+  if (response.status != 401 || !http_.drop_token()) return response;
+  token_refused_ = true;
+  response = http_.get(request);
+  if (response.status != 401)
+    warn_once("the Hub refused the token in HF_TOKEN or from the last login; going on without it");
+  return response;
+}
+
+std::string HubClient::file_url(const std::string& commit, const std::string& path) const {
+  return strformat("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, commit, url_encode(path, "/"));
+}
+
 HubClient::Document HubClient::get_document(const std::string& url, const std::string& revision, Patience patience) {
   const bool brief = patience == Patience::kBrief;
   const int timeout_s = brief ? std::min(kBriefTimeoutS, settings_.metadata_timeout_s) : settings_.metadata_timeout_s;
@@ -116,8 +159,7 @@ HubClient::Document HubClient::get_document(const std::string& url, const std::s
       body += bytes;
       if (body.size() > kMaxDocumentBytes) fail("the Hub's answer is larger than {}", format_bytes(kMaxDocumentBytes));
     };
-    const HttpResponse response = http_.get({.url = url, .timeout_s = timeout_s, .on_content = collect});
-    reached_ |= response.status != 0;
+    const HttpResponse response = get({.url = url, .timeout_s = timeout_s, .on_content = collect});
     if (response.succeeded()) return {std::move(body), next_page(response.header("link"))};
     if (brief || !wait_to_retry(response, failures, on_wait_)) fail_request(response, revision, repository_);
   }
@@ -125,8 +167,7 @@ HubClient::Document HubClient::get_document(const std::string& url, const std::s
 
 void HubClient::receive(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
                         const std::function<void()>& on_tick) {
-  const std::string url =
-      strformat("{}/{}/resolve/{}/{}", settings_.endpoint, repository_, commit, url_encode(path, "/"));
+  const std::string url = file_url(commit, path);
   const std::string what = strformat("{} of {}", printable(path), repository_);
   uint64_t furthest = blob.size();
   int failures = 0;
@@ -141,8 +182,7 @@ void HubClient::receive(const std::string& commit, const std::string& path, cons
       blob.append(bytes);
       on_tick();
     };
-    HttpResponse response = http_.get({url, blob.size(), settings_.download_timeout_s, store, on_tick});
-    reached_ |= response.status != 0;
+    HttpResponse response = get({url, blob.size(), settings_.download_timeout_s, store, on_tick});
     if (blob.size() == file.size) return;
     if (response.succeeded()) response = {.fault = Fault::kInterrupted, .fault_message = "it ended early"};
     if (blob.size() > furthest) failures = 0;
@@ -178,7 +218,9 @@ void HubClient::fail_request(const HttpResponse& response, const std::string& re
   const std::string message = response.header("x-error-message");
   if (code == "GatedRepo") fail_gated();
   if (code == "RevisionNotFound") fail("{} has no revision {}", repository_, printable(revision));
-  if (message.starts_with("Invalid credentials")) fail("the Hub refused the token; set HF_TOKEN to a valid one");
+  if (token_refused_ && response.status == 401) {
+    fail("the Hub refused the token, and has no public model {}; set HF_TOKEN to a valid token", repository_);
+  }
   // The Hub does not tell strangers whether a repository is missing or private.
   if (code == "RepoNotFound" || (what == repository_ && (response.status == 401 || response.status == 404))) {
     fail("{} is neither a folder here nor a model on the Hub (for a private one, set HF_TOKEN)", repository_);
@@ -188,6 +230,7 @@ void HubClient::fail_request(const HttpResponse& response, const std::string& re
 }
 
 void HubClient::fail_gated() const {
+  if (token_refused_) fail("{} is gated, and the Hub refused the token; set HF_TOKEN to a valid one", repository_);
   fail("{} is gated: accept its terms on its Hub page, and set HF_TOKEN to a token of that account", repository_);
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <string_view>
 
 #include "checkpoint/hub/http.h"
 #include "checkpoint/hub/listing.h"
@@ -33,12 +34,18 @@ class HubClient {
   void download(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
                 const std::function<void()>& on_tick);
 
+  // The beginning of a file: it is read until `is_enough` holds, which is asked each time it has grown by half.
+  std::string read_start(const std::string& commit, const std::string& path, const HubFile& file,
+                         const std::function<bool(std::string_view start)>& is_enough);
+
  private:
   struct Document {
     std::string body;
     std::string next_url;
   };
 
+  HttpResponse get(const HttpRequest& request);
+  std::string file_url(const std::string& commit, const std::string& path) const;
   Document get_document(const std::string& url, const std::string& revision, Patience patience);
   void receive(const std::string& commit, const std::string& path, const HubFile& file, PartialBlob& blob,
                const std::function<void()>& on_tick);
@@ -51,6 +58,7 @@ class HubClient {
   std::string repository_;
   std::function<void()> on_wait_;
   HttpClient http_;
+  bool token_refused_ = false;
   bool reached_ = false;  // Whether the Hub has answered yet.
 };
 

@@ -6,6 +6,7 @@
 #include <array>
 #include <charconv>
 #include <exception>
+#include <utility>
 
 #include "base/ascii.h"
 #include "base/error.h"
@@ -175,6 +176,8 @@ class HttpClient::Session {
     return std::move(transfer.response);
   }
 
+  bool drop_token() { return !std::exchange(authorization_, "").empty(); }
+
   // Where the last response points, as a full URL; empty if nowhere.
   std::string redirect_url() const {
     const char* url = nullptr;
@@ -203,6 +206,8 @@ HttpClient::HttpClient(std::string_view trusted_url, const std::string& token)
     : session_(std::make_unique<Session>(token)), trusted_origin_(origin_of(trusted_url)) {}
 
 HttpClient::~HttpClient() = default;
+
+bool HttpClient::drop_token() { return session_->drop_token(); }
 
 HttpResponse HttpClient::get(const HttpRequest& request) {
   std::string url = request.url;

@@ -43,6 +43,9 @@ class HttpClient {
   // Follows redirects.
   HttpResponse get(const HttpRequest& request);
 
+  // Sends no token from now on. Returns whether there was one.
+  bool drop_token();
+
  private:
   class Session;
 
