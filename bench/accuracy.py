@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints what each weight format costs in accuracy on SmolLM2-135M, beside llama.cpp's formats.
+"""Prints what each weight format costs in accuracy on SmolLM2, beside llama.cpp's formats.
 
 Each engine reads the same windows of a text with its own CPU kernels and gives all its logits. Those of each format
 are compared with the same engine's in BF16, at every position. Needs the packages of requirements/bench.txt.
@@ -17,6 +17,7 @@ import numpy as np
 from harness import ROOT, Results, make_parser, run_sections, table
 
 WINDOW = 512
+FORMATS = ("BF16", "BF16, f16 cache", "fp8", "int8", "int4", "int4, f32 cache", "int4-calibrated")
 
 Logits = Callable[[str, Sequence[int]], np.ndarray]  # From a format and tokens to [tokens, vocabulary].
 
@@ -47,7 +48,7 @@ def compare(windows: list[list[int]], reference: Logits, logits: Logits, formats
 class Engines:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        self.folder = llama_peer.smollm_folder(arguments.build)
+        self.folder = llama_peer.smollm_folder(arguments.build, arguments.size)
         with self.peer("BF16") as peer:
             tokens = peer.tokenize("\n".join(file.read_text() for file in arguments.text))
         self.windows = [tokens[first : first + WINDOW] for first in range(0, len(tokens) - WINDOW + 1, WINDOW)]
@@ -55,7 +56,7 @@ class Engines:
             raise OSError(f"the text has {len(tokens)} tokens, fewer than one window of {WINDOW}")
 
     def peer(self, kind: str) -> llama_peer.Model:
-        file = llama_peer.smollm_file(self.arguments, self.folder, kind)
+        file = llama_peer.smollm_file(self.arguments, self.arguments.size, kind)
         return llama_peer.Model(file, self.arguments.threads, WINDOW)
 
     def llama(self, kind: str, tokens: Sequence[int]) -> np.ndarray:
@@ -65,12 +66,19 @@ class Engines:
 
     def stretto(self, name: str, tokens: Sequence[int]) -> np.ndarray:
         program = self.arguments.build / "write_logits"
-        command = [str(program), str(self.folder), "none" if name == "BF16" else name, "cpu"]
+        weights, _, cache_type = name.removesuffix(" cache").partition(", ")
+        command = [
+            str(program),
+            str(self.folder),
+            "none" if weights == "BF16" else weights,
+            "cpu",
+            cache_type or "auto",
+        ]
         done = subprocess.run(command, input=" ".join(map(str, tokens)).encode(), stdout=subprocess.PIPE, check=True)
         return np.frombuffer(done.stdout, np.float32).reshape(len(tokens), -1)
 
 
-def tables(results: Results) -> str:
+def tables(size: str, results: Results) -> str:
     engines = {"stretto": "Stretto", "llama": "llama.cpp", "across": "llama.cpp, against Stretto's BF16"}
     rows = [
         [engine, row["format"], f"{row['kl']:.5f}", f"{row['top1']:.1%}", row["perplexity"], row["positions"]]
@@ -78,12 +86,13 @@ def tables(results: Results) -> str:
         for row in results.get(name, [])
     ]
     headings = ["Engine", "Weights", "KL divergence, nats", "Top-1 agreement", "Perplexity", "Positions"]
-    return table("SmolLM2-135M against BF16", headings, rows)
+    return table(f"SmolLM2-{size} against BF16", headings, rows)
 
 
 def main() -> int:
     parser = make_parser(__doc__, "accuracy", ["stretto", "llama", "across"])
     llama_peer.add_flags(parser)
+    parser.add_argument("--size", choices=llama_peer.SMOLLM_SIZES, default="135M", help="give each its own --json")
     parser.add_argument("--text", type=Path, action="append", help="may be repeated (default: LICENSE)")
     arguments = parser.parse_args()
     arguments.text = arguments.text or [ROOT / "LICENSE"]
@@ -93,11 +102,11 @@ def main() -> int:
         return compare(engines().windows, getattr(engines(), reference), getattr(engines(), engine), formats)
 
     sections = {
-        "stretto": partial(measure, "stretto", "stretto", "BF16", "fp8", "int8", "int4"),
+        "stretto": partial(measure, "stretto", "stretto", *FORMATS),
         "llama": partial(measure, "llama", "llama", *llama_peer.FILE_TYPES),
         "across": partial(measure, "stretto", "llama", "BF16"),
     }
-    return run_sections(arguments, sections, tables)
+    return run_sections(arguments, sections, partial(tables, arguments.size))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,13 @@ from gguf_files import write_random_qwen3
 from harness import Cell, Results, make_parser, run_sections, stretto_bench, table
 
 # Stretto's format and llama.cpp's, for each section.
-FORMATS = {"bf16": ("none", "BF16"), "int8": ("int8", "Q8_0"), "int4": ("int4", "pure Q4_0")}
+FORMATS = {
+    "bf16": ("none", "BF16"),
+    "int8": ("int8", "Q8_0"),
+    "int4": ("int4", "pure Q4_0"),
+    "q4_k_m": ("int4", "Q4_K_M"),
+}
+LONG_PEERS = ("pure Q4_0", "Q4_K_M")
 ROWS = (1, 2, 4, 8, 16, 32)
 TABLE_ROWS = (1, 8, 16)
 PREFILL = 512
@@ -36,7 +42,7 @@ def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Resu
     for _ in range(arguments.turns):
         ours.append(stretto_bench(arguments.build, **flags))
         with llama_peer.Model(file, arguments.threads, context + PREFILL) as peer:
-            peer.decode(range(context), 0, 1)
+            peer.fill(context)
             passes = [peer.median_ms(rows, context, rows, 3, repeats) for rows in ROWS]
             theirs.append([*passes, peer.median_ms(PREFILL, 0, 1, 1, min(repeats, 5))])
 
@@ -53,10 +59,27 @@ def time_format(arguments: argparse.Namespace, quantize: str, kind: str) -> Resu
     return result
 
 
+def time_long_context(arguments: argparse.Namespace) -> Results:
+    """One row of 4-bit weights where the KV cache is most of what is read. llama.cpp's cache is F16."""
+    context, repeats = arguments.long_context, arguments.repeats
+    flags = {"shape": "qwen3-0.6b", "device": "cpu", "threads": arguments.threads, "quantize": "int4"}
+    flags |= {"sections": "passes", "context": context, "rows": 1, "repeats": repeats}
+    times = {}
+    for kv_cache in ("f16", "f32"):
+        run = stretto_bench(arguments.build, kv_cache=kv_cache, **flags)
+        times[f"Stretto, int4, {kv_cache} cache"] = run["passes"][0]["ms"]
+    for kind in LONG_PEERS:
+        file = llama_peer.gguf_file(arguments, "qwen3-0.6b", write_random_qwen3, kind)
+        with llama_peer.Model(file, arguments.threads, context + 1) as peer:
+            peer.fill(context)
+            times[f"llama.cpp, {kind}"] = peer.median_ms(1, context, 1, 3, repeats)
+    return {"context": context, "ms": times}
+
+
 def time_start(arguments: argparse.Namespace) -> Results:
     """Stretto's time runs from starting its process to the token. llama.cpp's runs from loading, inside this one."""
-    folder = llama_peer.smollm_folder(arguments.build)
-    file = llama_peer.smollm_file(arguments, folder, "BF16")
+    folder = llama_peer.smollm_folder(arguments.build, "135M")
+    file = llama_peer.smollm_file(arguments, "135M", "BF16")
     command = [arguments.build / "stretto", "generate", "--model", folder, "--raw", "--prompt", PROMPT]
     command += ["--max-tokens", 1, "--device", "cpu", "--threads", arguments.threads]
     words = [str(word) for word in command]
@@ -90,13 +113,16 @@ def tables(results: Results) -> str:
 
     speeds, memory = [], []
     for name, run in ((name, results[name]) for name in FORMATS if name in results):
-        weights = "BF16" if name == "bf16" else f"{name}, {FORMATS[name][1]}"
+        weights = "BF16" if name == "bf16" else ", ".join(FORMATS[name])
         for row in (row for row in run["passes"] if row["rows"] in TABLE_ROWS):
             speeds.append(compare(weights, "1 row" if row["rows"] == 1 else f"{row['rows']} rows", row))
         speeds.append(compare(weights, f"prefill of {PREFILL}", run["prefill"][0]))
         memory.append([name, run["device"], run["read_gb_per_second"], *run["memory"][0].values()])
     if "start" in results:
         speeds.append(compare("BF16", "start to first token, SmolLM2-135M", results["start"]))
+
+    long = results.get("long", {"context": 0, "ms": {}})
+    long_rows = [[name, ms, ms / next(iter(long["ms"].values()))] for name, ms in long["ms"].items()]
 
     steps = results.get("turbo", {}).get("steps", [])
     turbo = [
@@ -105,6 +131,9 @@ def tables(results: Results) -> str:
     ]
     return (
         table("Qwen3-0.6B, ms", ["Weights", "Work", "Stretto", "llama.cpp", "Speed-up", "Share of bandwidth"], speeds)
+        + table(
+            f"Qwen3-0.6B, one row after {long['context']:,} tokens", ["Engine", "ms", "Against the first"], long_rows
+        )
         + table(
             "DiffusionGemma with six layers", ["Denoiser", "Rows", "Experts a layer", "ms", "Of a turbo step"], turbo
         )
@@ -117,15 +146,17 @@ def tables(results: Results) -> str:
 
 
 def main() -> int:
-    parser = make_parser(__doc__, "cpu", [*FORMATS, "start", "turbo"])
+    parser = make_parser(__doc__, "cpu", [*FORMATS, "long", "start", "turbo"])
     llama_peer.add_flags(parser)
     parser.add_argument("--context", type=int, default=128, help="tokens in the cache before each pass")
+    parser.add_argument("--long-context", type=int, default=4096, help="the same for the long section")
     parser.add_argument("--turns", type=int, default=2, help="runs of each engine")
     parser.add_argument("--repeats", type=int, default=3, help="timed passes in each run")
     arguments = parser.parse_args()
     sections: dict[str, Callable[[], Any]] = {
         name: partial(time_format, arguments, *pair) for name, pair in FORMATS.items()
     }
+    sections["long"] = partial(time_long_context, arguments)
     sections |= {"start": partial(time_start, arguments), "turbo": partial(time_turbo, arguments)}
     return run_sections(arguments, sections, tables)
 

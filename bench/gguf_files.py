@@ -94,9 +94,9 @@ def write_random_qwen3(path: Path) -> None:
 
 
 def llama_tensors(file: Path, config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    data = file.read_bytes()
+    data = np.memmap(file, mode="r")
     (size,) = struct.unpack_from("<Q", data)
-    header = json.loads(data[8 : 8 + size])
+    header = json.loads(data[8 : 8 + size].tobytes())
     header.pop("__metadata__", None)
     head_size = config["hidden_size"] // config["num_attention_heads"]
     for name, entry in header.items():

@@ -11,14 +11,13 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 
 import llama_cpp as llama
 import numpy as np
 from gguf_files import write_smollm
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_SIZES = ("135M", "360M", "1.7B")
 VERSION = f"llama-cpp-python {llama.__version__}"
 
 # llama.cpp's usual Q4_0 file keeps the head in more bits. The pure one has 4.5 bits a weight throughout, as int4 does.
@@ -26,6 +25,7 @@ FILE_TYPES = {
     "Q8_0": (llama.LLAMA_FTYPE_MOSTLY_Q8_0, False),
     "Q4_0": (llama.LLAMA_FTYPE_MOSTLY_Q4_0, False),
     "pure Q4_0": (llama.LLAMA_FTYPE_MOSTLY_Q4_0, True),
+    "Q4_K_M": (llama.LLAMA_FTYPE_MOSTLY_Q4_K_M, False),
 }
 
 logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
@@ -55,17 +55,21 @@ def gguf_file(arguments: argparse.Namespace, name: str, write_bf16: Callable[[Pa
     return unfinished.rename(path)
 
 
-def smollm_folder(build: Path) -> Path:
+def smollm_folder(build: Path, size: str) -> Path:
     """Has Stretto fetch the model, and finds it in the Hub's cache."""
-    reply = [build / "stretto", "generate", "--model", SMOLLM, "--prompt", "Hi", "--max-tokens", "1"]
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    reply = [build / "stretto", "generate", "--model", name, "--prompt", "Hi", "--max-tokens", "1"]
     subprocess.run([str(word) for word in reply], check=True, capture_output=True)
     home = Path(os.environ.get("HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"))
-    model = Path(os.environ.get("HF_HUB_CACHE", home / "hub")).expanduser() / f"models--{SMOLLM.replace('/', '--')}"
+    model = Path(os.environ.get("HF_HUB_CACHE", home / "hub")).expanduser() / f"models--{name.replace('/', '--')}"
     return model / "snapshots" / (model / "refs" / "main").read_text().strip()
 
 
-def smollm_file(arguments: argparse.Namespace, folder: Path, kind: str) -> Path:
-    return gguf_file(arguments, "smollm2-135m", partial(write_smollm, folder), kind)
+def smollm_file(arguments: argparse.Namespace, size: str, kind: str) -> Path:
+    def write(path: Path) -> None:
+        write_smollm(smollm_folder(arguments.build, size), path)
+
+    return gguf_file(arguments, f"smollm2-{size.lower()}", write, kind)
 
 
 class Model:
@@ -107,6 +111,12 @@ class Model:
             raise OSError("llama.cpp could not decode")
         llama.llama_synchronize(self.context)
         return time.perf_counter() - started
+
+    def fill(self, tokens: int) -> None:
+        """Puts so many tokens in the cache. llama.cpp aborts on more than its batch size at once."""
+        step = llama.llama_n_batch(self.context)
+        for position in range(0, tokens, step):
+            self.decode(range(position, min(position + step, tokens)), position, 1)
 
     def logits(self, rows: int) -> np.ndarray:
         shape = rows, llama.llama_vocab_n_tokens(self.vocabulary)
