@@ -22,7 +22,7 @@ size_t request_bytes(const LoadedModel& model, int length, int prefill_rows) {
   Settings settings;
   if (model.drafter) settings.speculation.kind = model.drafter->traits().kind;
 
-  // A chunk does not end inside an image, and holds the cells of its images and of the next one.
+  // A chunk may have to run on to the end of an image, and holds the cells of its images and of the next one.
   const VisionTower* tower = model.target->vision();
   const int image_rows = tower != nullptr ? std::min(tower->traits().max_cells, length) : 0;
   const int chunk_rows = prefill_rows + image_rows;
@@ -85,7 +85,8 @@ MemoryPlan plan_memory(const LoadedModel& model, const MemoryLimits& limits, siz
     plan.prefill_rows = std::max(kMinPrefillRows, plan.prefill_rows / 2);
   }
 
-  if (const int needed = std::max(limits.max_context, std::min(longest, kPageSlots)); plan.max_context < needed) {
+  const int needed = limits.max_context > 0 ? limits.max_context : std::min(longest, kPageSlots);
+  if (plan.max_context < needed) {
     const double bytes = 1.0 * request_bytes(model, needed, kMinPrefillRows) * plan.cache_bytes / usable;
     fail("too little memory: a context of {} tokens needs a KV cache of {}, and {} is left for it", needed,
          format_bytes(static_cast<size_t>(bytes)), format_bytes(plan.cache_bytes));
