@@ -1,5 +1,8 @@
 #include "bench/meter.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace stretto::bench {
 
 void Meter::matmul(const Matmul& op) {
@@ -8,7 +11,14 @@ void Meter::matmul(const Matmul& op) {
 }
 
 void Meter::score(const Scoring& op) {
-  if (metering_) matrices_.insert(op.head);
+  const auto embeds_whole_belief = [](const ScoreRequest& request) {
+    return request.belief_temperature > 0 && request.belief_top_k == 0 && request.soft_embedding != nullptr;
+  };
+  if (metering_) {
+    matrices_.insert(op.head);
+    // Self-conditioning on the whole vocabulary reads the head a second time.
+    if (std::ranges::any_of(op.requests, embeds_whole_belief)) reread_bytes_ = op.head->bytes();
+  }
   device_->score(op);
 }
 
@@ -40,7 +50,7 @@ int Meter::count_touched(const Routing& routing) {
 }
 
 Traffic Meter::stop() {
-  Traffic traffic;
+  Traffic traffic{.weight_bytes = std::exchange(reread_bytes_, 0)};
   for (const Matrix* matrix : matrices_) traffic.weight_bytes += matrix->bytes();
   for (const Routing& routing : routings_) {
     traffic.experts_touched.push_back(count_touched(routing));

@@ -38,6 +38,7 @@ class Meter final : public ForwardingBackend {
   int count_touched(const Routing& routing);
 
   bool metering_ = false;
+  size_t reread_bytes_ = 0;
   std::set<const Matrix*> matrices_;
   std::vector<Routing> routings_;
 };
