@@ -19,6 +19,7 @@ target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(stretto_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stretto)
 
 # So that build/python can be imported from.
-foreach(name IN ITEMS __init__.py _engine.py _types.py)
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/stretto stretto/*.py)
+foreach(name IN LISTS modules)
   configure_file(stretto/${name} stretto/${name} COPYONLY)
 endforeach()

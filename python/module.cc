@@ -3,10 +3,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "stretto/stretto.h"
 
@@ -32,6 +34,19 @@ template <class Function>
 stretto_status without_gil(Function function) {
   const nb::gil_scoped_release released;
   return function();
+}
+
+// Calls a function that fills a buffer, a second time if the first guess at the size was too small.
+template <class Container, class Function>
+Container fill(size_t guess, Function function) {
+  Container items;
+  size_t size = guess;
+  do {
+    items.resize(size);
+    check(without_gil([&] { return function(items.data(), items.size(), &size); }));
+  } while (size > items.size());
+  items.resize(size);
+  return items;
 }
 
 struct Generation {
@@ -81,6 +96,18 @@ class Engine {
 
   std::string info() const { return stretto_engine_info(handle_.get()); }
 
+  std::vector<int32_t> tokenize(const std::string& request) const {
+    return fill<std::vector<int32_t>>(request.size(), [&](int32_t* tokens, size_t capacity, size_t* count) {
+      return stretto_tokenize(handle_.get(), request.c_str(), tokens, capacity, count);
+    });
+  }
+
+  std::string detokenize(const std::vector<int32_t>& tokens) const {
+    return fill<std::string>(8 * tokens.size(), [&](char* text, size_t capacity, size_t* size) {
+      return stretto_detokenize(handle_.get(), tokens.data(), tokens.size(), text, capacity, size);
+    });
+  }
+
   Generation submit(const std::string& request) const {
     Generation generation;
     stretto_generation* submitted = nullptr;
@@ -107,5 +134,7 @@ NB_MODULE(_core, module) {
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::string&, nb::object>(), nb::arg("options"), nb::arg("on_progress").none())
       .def("info", &Engine::info)
+      .def("tokenize", &Engine::tokenize)
+      .def("detokenize", &Engine::detokenize)
       .def("submit", &Engine::submit);
 }

@@ -32,7 +32,8 @@ typedef struct stretto_generation stretto_generation;
 typedef struct stretto_event {
   const char* text;
   size_t text_size; /* The text may hold zero bytes. */
-  const char* json; /* {"text", "reasoning_content", "tool_calls", "token_ids", "frame"} */
+  const char* json; /* {"text", "reasoning_content", "tool_calls", "token_ids", "logprobs",
+                       "top_logprobs", "frame"} */
 } stretto_event;
 
 /* Reports a download. Anything but 0 stops it. */
@@ -55,6 +56,16 @@ void stretto_engine_close(stretto_engine* engine);
 
 /* An object with the fields of stretto::ModelInfo. It lasts as long as the engine. */
 const char* stretto_engine_info(const stretto_engine* engine);
+
+/* The tokens that stretto_submit would take as the prompt of `request`. `*count` is how many there are; if that is more
+ * than `capacity`, only the first `capacity` were written. With a capacity of 0 the buffer may be null. */
+stretto_status stretto_tokenize(const stretto_engine* engine, const char* request, int32_t* tokens, size_t capacity,
+                                size_t* count);
+
+/* The text of `count` tokens, special ones included, with no zero byte after it. `*size` and `capacity` work likewise.
+ */
+stretto_status stretto_detokenize(const stretto_engine* engine, const int32_t* tokens, size_t count, char* text,
+                                  size_t capacity, size_t* size);
 
 stretto_status stretto_submit(stretto_engine* engine, const char* request, stretto_generation** generation);
 

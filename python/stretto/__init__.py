@@ -5,12 +5,15 @@ print(model.generate("What is a stretto?", max_tokens=64).text)
 """
 
 from . import _core
-from ._engine import Engine, Stream, load
+from ._engine import Engine, load
+from ._options import Options, Statistics
+from ._stream import AsyncStream, Stream
 from ._types import BusyError, DraftFrame, DraftSpan, Error, Event, InvalidArgumentError, Result, ToolCall
 
 __version__: str = _core.version()
 
 __all__ = [
+    "AsyncStream",
     "BusyError",
     "DraftFrame",
     "DraftSpan",
@@ -18,7 +21,9 @@ __all__ = [
     "Error",
     "Event",
     "InvalidArgumentError",
+    "Options",
     "Result",
+    "Statistics",
     "Stream",
     "ToolCall",
     "load",

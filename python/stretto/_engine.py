@@ -1,71 +1,25 @@
-"""A loaded model, and the replies that it is writing."""
+"""A loaded model."""
+
+from __future__ import annotations
 
 import json
+import operator
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _core
-from ._types import Error, Event, InvalidArgumentError, Result, read_event, read_result
+from ._options import Options
+from ._request import Chat, make_request, to_json
+from ._stream import AsyncStream, Stream
+from ._types import Error, InvalidArgumentError, Result
 
-Chat = str | Sequence[Mapping[str, Any]]
+if TYPE_CHECKING:
+    from typing import Unpack
 
-
-def _plain(value: Any) -> Any:
-    """Paths, other mappings, and NumPy's and PyTorch's numbers and arrays, as JSON can hold them."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"a value of type {type(value).__name__} cannot be an option")
-
-
-def _to_json(fields: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps(fields, default=_plain, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(str(error)) from None
-
-
-class Stream(Iterator[Event]):
-    """The events of one running request. Dropping it, or leaving its `with` block, cancels the request."""
-
-    def __init__(self, engine: _core.Engine, request: str) -> None:
-        self._engine = engine  # Kept, so that a stream may outlive its Engine object.
-        self._generation = engine.submit(request)
-
-    def __next__(self) -> Event:
-        try:
-            event = self._generation.next()
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-        if event is None:
-            raise StopIteration
-        return read_event(json.loads(event))
-
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.cancel()
-
-    def result(self) -> Result:
-        """Waits for the end, passing over any events that have not been read."""
-        try:
-            while self._generation.next() is not None:
-                pass
-        except KeyboardInterrupt:
-            self.cancel()
-            raise
-        return read_result(json.loads(self._generation.result()))
-
-    def cancel(self) -> None:
-        """Ends the request soon, with what it has so far."""
-        self._generation.cancel()
+Requests = Iterable[Chat | Mapping[str, Any]]
 
 
 class Engine:
@@ -76,7 +30,7 @@ class Engine:
         self._batch_window = batch_window
         self.info: dict[str, Any] = json.loads(core.info())
 
-    def __enter__(self) -> "Engine":
+    def __enter__(self) -> Engine:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -86,42 +40,97 @@ class Engine:
         """Frees the model, once its streams are gone too."""
         self._core = None
 
-    def stream(self, chat: Chat | None = None, /, **options: Any) -> Stream:
+    def stream(self, chat: Chat | None = None, /, **options: Unpack[Options]) -> Stream:
         """Starts a request. `chat` is a user's message or a list of messages; `prompt=` gives raw text instead."""
-        if self._core is None:
-            raise Error("the engine is closed")
-        if chat is not None:
-            if "messages" in options:
-                raise InvalidArgumentError("the messages were given twice")
-            options["messages"] = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
-        return Stream(self._core, _to_json(options))
+        return Stream(self._open(), make_request(chat, options))
 
-    def generate(self, chat: Chat | None = None, /, **options: Any) -> Result:
+    def generate(self, chat: Chat | None = None, /, **options: Unpack[Options]) -> Result:
         """Runs a request to its end. The arguments are those of `stream`."""
         with self.stream(chat, **options) as stream:
             return stream.result()
 
-    def batch(self, requests: Iterable[Chat | Mapping[str, Any]], /, **options: Any) -> list[Result]:
+    def astream(
+        self, chat: Chat | None = None, /, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> AsyncStream:
+        """As `stream`, inside a running event loop. After `timeout` seconds it raises TimeoutError."""
+        core = self._open()
+        request = make_request(chat, options)
+        return AsyncStream(lambda: Stream(core, request), timeout)
+
+    async def agenerate(
+        self, chat: Chat | None = None, /, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Result:
+        """As `generate`, for asyncio."""
+        async with self.astream(chat, timeout=timeout, **options) as stream:
+            return await stream.result()
+
+    def batch(self, requests: Requests, /, **options: Unpack[Options]) -> list[Result]:
         """Runs many requests together, each a chat or a mapping of options over `options`, and keeps their order."""
-        if isinstance(requests, str | Mapping):
-            raise InvalidArgumentError("batch takes a list of requests; use generate for one")
         results: list[Result] = []
         running: deque[Stream] = deque()
         try:
-            for index, request in enumerate(requests):
+            for index, request in _numbered(requests):
                 if len(running) >= self._batch_window:
                     results.append(running.popleft().result())
                 try:
-                    if isinstance(request, Mapping):
-                        running.append(self.stream(**{**options, **request}))
-                    else:
-                        running.append(self.stream(request, **options))
+                    running.append(self._start(request, options))
                 except InvalidArgumentError as error:
                     raise InvalidArgumentError(f"request {index}: {error}") from None
             return results + [stream.result() for stream in running]
         finally:
             for stream in running:
                 stream.cancel()
+
+    def as_completed(self, requests: Requests, /, **options: Unpack[Options]) -> Iterator[tuple[int, Result | Error]]:
+        """As `batch`, but yields each request's index and result as it ends, or its error if it fails."""
+        numbered = _numbered(requests)
+        window = min(self._batch_window, 2 * self.info["parallel"])
+        running: dict[Future[Result], tuple[int, Stream]] = {}
+        with ThreadPoolExecutor(window) as pool:
+            try:
+                while True:
+                    while len(running) < window and (entry := next(numbered, None)):
+                        try:
+                            stream = self._start(entry[1], options)
+                        except Error as error:
+                            yield entry[0], error
+                        else:
+                            running[pool.submit(stream.result)] = entry[0], stream
+                    if not running:
+                        return
+                    for future in wait(running, return_when=FIRST_COMPLETED).done:
+                        failure = future.exception()
+                        yield running.pop(future)[0], failure if isinstance(failure, Error) else future.result()
+            finally:
+                for _, stream in running.values():
+                    stream.cancel()
+
+    def tokenize(self, chat: Chat | None = None, /, **options: Unpack[Options]) -> list[int]:
+        """The tokens that `generate` would take as its prompt. `prompt=` gives those of raw text."""
+        return self._open().tokenize(make_request(chat, options))
+
+    def detokenize(self, tokens: Iterable[int], /) -> str:
+        """Special tokens are part of the text."""
+        ids = [operator.index(token) for token in tokens]
+        if outside := [token for token in ids if not 0 <= token < 2**31]:
+            raise InvalidArgumentError(f"token {outside[0]} is outside the vocabulary")
+        return self._open().detokenize(ids)
+
+    def _open(self) -> _core.Engine:
+        if self._core is None:
+            raise Error("the engine is closed")
+        return self._core
+
+    def _start(self, request: Chat | Mapping[str, Any], options: Mapping[str, Any]) -> Stream:
+        if isinstance(request, Mapping):
+            return Stream(self._open(), make_request(None, {**options, **request}))
+        return Stream(self._open(), make_request(request, options))
+
+
+def _numbered(requests: Requests) -> Iterator[tuple[int, Chat | Mapping[str, Any]]]:
+    if isinstance(requests, str | Mapping):
+        raise InvalidArgumentError("batch takes a list of requests; use generate for one")
+    return enumerate(requests)
 
 
 def load(
@@ -151,6 +160,6 @@ def load(
     `on_progress` gets a file's name, its bytes done and its size during a download.
     """
     options = {name: value for name, value in locals().items() if name != "on_progress"}
-    core = _core.Engine(_to_json(options), on_progress)
+    core = _core.Engine(to_json(options), on_progress)
     # In a batch, enough wait their turn that a long request at the front does not leave slots idle.
     return Engine(core, batch_window=max_queue or 32 * json.loads(core.info())["parallel"])

@@ -1,7 +1,9 @@
 """What the engine gives back, and what it raises."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from ._options import Statistics
 
 
 class Error(RuntimeError):
@@ -49,6 +51,8 @@ class Event:
     tool_calls: list[ToolCall]
     token_ids: list[int]
     frame: DraftFrame | None
+    logprobs: list[float] = field(default_factory=list)  # One for each token.
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -62,23 +66,38 @@ class Result:
     seed: int
     logprobs: list[float] | None
     top_logprobs: list[dict[int, float]] | None
-    stats: dict[str, Any]
+    stats: Statistics
     id: Any
+    prompt_logprobs: list[float | None] | None = None  # The first token has none.
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 def _tool_calls(fields: dict[str, Any]) -> list[ToolCall]:
     return [ToolCall(**call["function"]) for call in fields.get("tool_calls", [])]
 
 
+def _alternatives(row: list[dict[str, Any]]) -> dict[int, float]:
+    return {top["id"]: top["logprob"] for top in row}
+
+
 def read_event(fields: dict[str, Any]) -> Event:
     frame = fields["frame"]
     if frame is not None:
         frame = DraftFrame([DraftSpan(**span) for span in frame["spans"]], frame["step"], frame["total_steps"])
-    return Event(fields["text"], fields["reasoning_content"], _tool_calls(fields), fields["token_ids"], frame)
+    return Event(
+        fields["text"],
+        fields["reasoning_content"],
+        _tool_calls(fields),
+        fields["token_ids"],
+        frame,
+        fields["logprobs"],
+        [_alternatives(row) for row in fields["top_logprobs"]],
+    )
 
 
 def read_result(fields: dict[str, Any]) -> Result:
     tops = fields.get("top_logprobs")
+    prompt_tops = fields.get("prompt_top_logprobs")
     return Result(
         text=fields["text"],
         reasoning_content=fields.get("reasoning_content", ""),
@@ -88,7 +107,9 @@ def read_result(fields: dict[str, Any]) -> Result:
         finish_reason=fields["finish_reason"],
         seed=fields["seed"],
         logprobs=fields.get("logprobs"),
-        top_logprobs=None if tops is None else [{top["id"]: top["logprob"] for top in row} for row in tops],
+        top_logprobs=None if tops is None else [_alternatives(row) for row in tops],
         stats=fields["stats"],
         id=fields.get("id"),
+        prompt_logprobs=fields.get("prompt_logprobs"),
+        prompt_top_logprobs=prompt_tops and [None, *map(_alternatives, prompt_tops[1:])],
     )

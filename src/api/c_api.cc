@@ -1,5 +1,6 @@
 // The C API, on top of the C++ one. No exception leaves it.
 
+#include <algorithm>
 #include <string>
 
 #include "base/error.h"
@@ -47,13 +48,30 @@ stretto_status guarded(std::initializer_list<const void*> required, Function fun
   }
 }
 
+// Writes as much as fits, and says how much there is.
+template <class Container>
+stretto_status copy_out(const Container& items, typename Container::value_type* buffer, size_t capacity,
+                        size_t& count) {
+  if (buffer == nullptr && capacity > 0) reject("the buffer is null, but its capacity is {}", capacity);
+  std::copy_n(items.begin(), std::min(items.size(), capacity), buffer);
+  count = items.size();
+  return STRETTO_OK;
+}
+
 std::string event_json(const Event& event) {
   Json calls = Json::array();
   for (const ToolCall& call : event.added.tool_calls) {
     calls.push_back({{"type", "function"}, {"function", {{"name", call.name}, {"arguments", call.arguments}}}});
   }
   Json token_ids = Json::array();
-  for (const OutputToken& token : event.added.tokens) token_ids.push_back(token.id);
+  Json logprobs = Json::array();
+  Json tops = Json::array();
+  for (const OutputToken& token : event.added.tokens) {
+    token_ids.push_back(token.id);
+    logprobs.push_back(token.logprob);
+    Json& top = tops.emplace_back(Json::array());
+    for (const Candidate& candidate : token.top) top.push_back({{"id", candidate.id}, {"logprob", candidate.logprob}});
+  }
   Json frame;
   if (event.frame) {
     frame = {{"spans", Json::array()}, {"step", event.frame->step}, {"total_steps", event.frame->total_steps}};
@@ -65,6 +83,8 @@ std::string event_json(const Event& event) {
                     {"reasoning_content", event.added.reasoning},
                     {"tool_calls", calls},
                     {"token_ids", token_ids},
+                    {"logprobs", logprobs},
+                    {"top_logprobs", tops},
                     {"frame", frame}});
 }
 
@@ -97,6 +117,21 @@ void stretto_engine_close(stretto_engine* engine) { delete engine; }
 
 const char* stretto_engine_info(const stretto_engine* engine) {
   return engine != nullptr ? engine->info.c_str() : nullptr;
+}
+
+stretto_status stretto_tokenize(const stretto_engine* engine, const char* request, int32_t* tokens, size_t capacity,
+                                size_t* count) {
+  return stretto::guarded({engine, request, count}, [&] {
+    return stretto::copy_out(engine->engine.tokenize(request), tokens, capacity, *count);
+  });
+}
+
+stretto_status stretto_detokenize(const stretto_engine* engine, const int32_t* tokens, size_t count, char* text,
+                                  size_t capacity, size_t* size) {
+  return stretto::guarded({engine, size}, [&] {
+    if (tokens == nullptr && count > 0) stretto::reject("the tokens are null, but their count is {}", count);
+    return stretto::copy_out(engine->engine.detokenize({tokens, count}), text, capacity, *size);
+  });
 }
 
 stretto_status stretto_submit(stretto_engine* engine, const char* request, stretto_generation** generation) {

@@ -1,3 +1,4 @@
+import asyncio
 import importlib
 import os
 import signal
@@ -7,7 +8,9 @@ import threading
 from pathlib import Path
 
 import numpy
+import pydantic
 import pytest
+from PIL import Image
 
 COUNT, COUNTED = "Count from 3 to 9.", "3, 4, 5, 6, 7, 8, 9."
 STORY = "Tell a long story about Chen the owl in Quito."
@@ -100,3 +103,85 @@ def test_the_python_example(build_dir, models):
     environment = os.environ | {"PYTHONPATH": str(build_dir / "python")}
     output = subprocess.check_output([sys.executable, example, models / "qwen3"], text=True, env=environment)
     assert output.startswith(COUNTED + "\n")
+
+
+ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "draft_kind": "none"}
+
+
+def test_asyncio_gives_the_same_replies_at_once(model):
+    async def main():
+        results = await asyncio.gather(*(model.agenerate(COUNT) for _ in range(40)))
+        async with model.astream(COUNT) as stream:
+            return results, [event.text async for event in stream], await stream.result()
+
+    results, pieces, result = asyncio.run(main())
+    assert {result.text for result in results} == {"".join(pieces), result.text} == {COUNTED}
+
+
+def test_asyncio_raises_refusals_and_timeouts_and_cancels(stretto, model):
+    async def main():
+        with pytest.raises(stretto.InvalidArgumentError, match="top_p"):
+            await model.agenerate(COUNT, top_p=2)
+        with pytest.raises(TimeoutError):
+            await model.agenerate(timeout=0, **ENDLESS)
+
+        stream = model.astream(**ENDLESS)
+        task = asyncio.create_task(stream.result())
+        await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return await stream.result()
+
+    assert asyncio.run(main()).finish_reason == "cancelled"
+
+
+def test_as_completed_keeps_the_others_when_one_is_wrong(stretto, model):
+    ended = list(model.as_completed([ENDLESS, {"prompt": "a", "top_p": 2}, COUNT]))
+    assert ended[0][0] == 1, "the refusal should not wait for the long reply before it"
+    long, wrong, short = (outcome for _, outcome in sorted(ended, key=lambda pair: pair[0]))
+    assert isinstance(wrong, stretto.InvalidArgumentError)
+    assert (len(long.token_ids), short.text) == (1000, COUNTED)
+
+
+def test_tokenize_and_detokenize(stretto, model):
+    assert model.tokenize(COUNT) == model.generate(COUNT, max_tokens=1).prompt_token_ids
+    for text in ("", "Chen 東京 🦉\0", " lantern" * 50 + "<|im_start|>" * 50):
+        assert model.detokenize(numpy.array(model.tokenize(prompt=text), int)) == text
+    for token in (-1, 5000, 2**40):
+        with pytest.raises(stretto.InvalidArgumentError, match="outside the vocabulary"):
+            model.detokenize([token])
+
+
+def test_events_carry_log_probabilities(model):
+    with model.stream(COUNT, top_logprobs=2, prompt_logprobs=1) as stream:
+        events = list(stream)
+        result = stream.result()
+    assert [value for event in events for value in event.logprobs] == result.logprobs
+    assert [top for event in events for top in event.top_logprobs] == result.top_logprobs
+    assert [top and len(top) for top in result.prompt_top_logprobs] == [None] + [1] * len(result.prompt_logprobs[1:])
+
+
+def test_options_and_statistics_are_typed(stretto, model):
+    assert stretto.Options.__annotations__["temperature"] == float | None
+    for mode in ("linear_speculative", "diffusion"):
+        for name, value in model.generate(COUNT, generation_mode=mode).stats.items():
+            assert type(value) is stretto.Statistics.__annotations__[name], name
+
+
+def test_a_pydantic_model_is_a_response_format(model):
+    class Animal(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=8)
+        tame: bool
+
+    Animal.model_validate_json(model.generate("Write JSON for Ada the fox.", response_format=Animal).text)
+
+
+def test_pil_images_are_parts_of_a_message(stretto, models):
+    red, blue = Image.new("RGB", (96, 96), "red"), Image.new("RGBA", (96, 96), "blue")
+    options = {"max_tokens": 4, "max_denoising_steps": 1, "seed": 1, "logprobs": True}
+    with stretto.load(models / "diffusion-gemma", device="cpu", threads=1) as engine:
+        parts = [{"type": "image", "image": red}, {"type": "text", "text": COUNT}]
+        chats = [[red, COUNT], [{"role": "user", "content": parts}], [blue, COUNT]]
+        short, long, other = (result.logprobs for result in engine.batch(chats, **options))
+    assert short == long != other
