@@ -11,8 +11,8 @@ find_library(STRETTO_EDIT_LIBRARY edit REQUIRED)
 find_path(STRETTO_EDIT_INCLUDE histedit.h REQUIRED)
 
 add_executable(stretto
-  arguments.cc batch.cc bench.cc chat.cc generate.cc input.cc interrupt.cc line_editor.cc main.cc model_commands.cc
-  options_page.cc reply.cc request.cc serve.cc status_line.cc)
+  arguments.cc batch.cc bench.cc cache_commands.cc chat.cc generate.cc input.cc interrupt.cc line_editor.cc main.cc
+  model_commands.cc options_page.cc perplexity.cc reply.cc request.cc serve.cc status_line.cc)
 target_include_directories(stretto SYSTEM PRIVATE ${STRETTO_EDIT_INCLUDE})
 target_link_libraries(stretto PRIVATE stretto_bench stretto_engine stretto_image stretto_server stretto_terminal CLI11::CLI11
   ${STRETTO_EDIT_LIBRARY})

@@ -1,8 +1,11 @@
 // The only file that includes CLI11, which is slow to compile.
 #include "cli/arguments.h"
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
@@ -11,12 +14,14 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/spelling.h"
+#include "cli/input.h"
 #include "engine/load_options.h"
 
 namespace stretto::cli {
 namespace {
 
 constexpr const char* kLoading = "Loading";
+constexpr const char* kModelFlagHelp = "The model, in place of the first argument";
 
 // "512MB", "1.5 GiB", "8G"; a bare number is bytes.
 uint64_t parse_size(const std::string& text) {
@@ -88,7 +93,7 @@ void add_load_flags(CLI::App& app, EngineOptions& engine, LoadLevel level) {
 }
 
 void add_model_flags(CLI::App& app, EngineOptions& engine, LoadLevel level) {
-  app.add_option("-m,--model", engine.model, model_help())->required()->group(kLoading);
+  app.add_option("-m,--model", engine.model, kModelFlagHelp)->group(kLoading);
   add_load_flags(app, engine, level);
 }
 
@@ -127,9 +132,9 @@ void add_request_flags(CLI::App& app, RequestFlags& request) {
 
 void add_conversation_flags(CLI::App& app, Conversation& conversation) {
   app.add_option("--system", conversation.system, "A system message");
-  add_verbatim(app, "--image", "A PNG or JPEG file to show the model; may be repeated",
-               [&conversation](std::string path) { conversation.images.push_back(std::move(path)); })
-      ->type_name("FILE");
+  add_verbatim(app, "--image", "An image file to show the model; may be repeated", [&conversation](std::string path) {
+    conversation.images.push_back(std::move(path));
+  })->type_name("FILE");
   app.add_flag_callback(
       "--no-live", [&conversation] { conversation.view.live = false; }, "Do not show a diffusion model's drafts");
   add_count(app, "--diffusion-unmasking-width", conversation.view.max_width, 0,
@@ -157,7 +162,6 @@ void add_flags(CLI::App& app, GenerateCommand& command) {
 void add_flags(CLI::App& app, ChatCommand& command) { add_conversation_flags(app, command); }
 
 void add_flags(CLI::App& app, BatchCommand& command) {
-  app.add_option("FILE", command.file, "One JSON request per line; - is standard input")->required();
   add_model_flags(app, command.engine, LoadLevel::kServing);
   add_request_flags(app, command.request);
 }
@@ -208,7 +212,7 @@ void add_flags(CLI::App& app, BenchCommand& command) {
   };
   app.add_option("--shape", bench.shape,
                  "Random weights instead of a model: nemotron-3b, nemotron-8b, nemotron-14b, diffusion-gemma, "
-                 "qwen3-0.6b or qwen3-8b");
+                 "gemma4-26b, llada2-mini, qwen3-0.6b, qwen3-8b, qwen3.5-27b or qwen3.5-35b-a3b");
   add_count(app, "--layers", bench.layers, 1, "Cut the shape down to this many layers", group);
   add_count(app, "--experts", bench.experts, 1, "Limit the shape's routers to this many experts", group);
   add_list("--sections", bench.sections, "Of passes, prefill, steps, speculation and methods");
@@ -237,15 +241,100 @@ void add_flags(CLI::App& app, QuantizeCommand& command) {
   app.add_option("-o,--output", command.output, "The folder to make")->type_name("FOLDER")->required();
 }
 
+void add_flags(CLI::App& app, PerplexityCommand& command) {
+  app.add_flag("--json", command.json, "Print one line of JSON");
+  add_model_flags(app, command.engine, LoadLevel::kMemory);
+  app.get_option("--max-context")->description("The tokens in each window of the text (default: 2048)");
+}
+
+// The format and the device decide whether the model will run, which is checked before its weights are fetched.
+void add_flags(CLI::App& app, PullCommand& command) {
+  app.add_option("-m,--model", command.engine.model, kModelFlagHelp)->group(kLoading);
+  for (const LoadOption& option : load_options()) {
+    if (option.name != "revision" && option.name != "quantize" && option.name != "device") continue;
+    add_load_flag(app, option, command.engine.*std::get<std::string EngineOptions::*>(option.field));
+  }
+}
+
+void add_flags(CLI::App& app, ListCommand& command) { app.add_flag("--json", command.json, "Print one line of JSON"); }
+
+void add_flags(CLI::App& app, RemoveCommand& command) {
+  app.add_option("MODEL", command.model, "A name that `stretto list` shows")->required();
+  app.add_flag("-y,--yes", command.yes, "Do not ask");
+}
+
 void add_flags(CLI::App& /*app*/, OptionsCommand& /*command*/) {}
 
+// The plain arguments of a command that takes a model: the model, unless --model names it, and then at most one more.
+struct PlainArguments {
+  const char* second_name = nullptr;
+  const char* second_help = nullptr;
+  std::optional<std::string> first;
+  std::optional<std::string> second;
+
+  void declare(CLI::App& app) {
+    app.add_option("MODEL", first, model_help());
+    if (second_name != nullptr) app.add_option(second_name, second, second_help);
+  }
+
+  // Returns the argument that is not the model.
+  std::optional<std::string> take_model(std::string& model) const {
+    if (model.empty()) {
+      if (!first) reject("--model is required, unless the first argument names the model");
+      model = *first;
+      return second;
+    }
+    if (second || (first && second_name == nullptr))
+      reject("unexpected argument '{}'; see --help", second ? *second : *first);
+    return first;
+  }
+};
+
 template <class Settings>
-void add_command(CLI::App& app, const std::string& name, const std::string& help, Command& chosen) {
+void take_argument(Settings& command, const std::optional<std::string>& argument) {
+  if constexpr (requires { command.file; }) {
+    if (!argument) reject("FILE is required, after the model; - is standard input");
+    command.file = *argument;
+  }
+}
+
+// Piped text joins a plain prompt, as in `git diff | stretto generate MODEL "Explain this:"`.
+void take_argument(GenerateCommand& command, const std::optional<std::string>& prompt) {
+  if (!prompt) return;
+  if (command.prompt || command.prompt_file) reject("unexpected argument '{}'; a prompt was given already", *prompt);
+  const std::string piped = isatty(STDIN_FILENO) ? "" : Input(kStandardInput).read_text();
+  command.prompt = piped.empty() ? *prompt : *prompt + "\n\n" + piped;
+}
+
+template <class Settings>
+void add_command(CLI::App& app, const std::string& name, const std::string& help, Command& chosen,
+                 std::optional<PlainArguments> arguments = std::nullopt) {
   const auto settings = std::make_shared<Settings>();
+  const auto plain = std::make_shared<std::optional<PlainArguments>>(std::move(arguments));
   CLI::App& command = *app.add_subcommand(name, help);
   // CLI11 compares each new flag with all the others, which for every command together would delay the start by 20 ms.
-  command.preparse_callback([settings, &command](size_t /*words_left*/) { add_flags(command, *settings); });
-  command.callback([settings, &chosen] { chosen = *settings; });
+  command.preparse_callback([settings, plain, &command](size_t /*words_left*/) {
+    if (*plain) (*plain)->declare(command);
+    add_flags(command, *settings);
+  });
+  command.callback([settings, plain, &chosen] {
+    if constexpr (requires { settings->engine; }) {
+      if (*plain) take_argument(*settings, (*plain)->take_model(settings->engine.model));
+    }
+    chosen = *settings;
+  });
+}
+
+// --help leaves the options that few need to --help-all.
+void hide_rare_flags(CLI::App& command) {
+  constexpr std::array kCommon = {"--max-tokens",  "--temperature", "--seed",    "--enable-thinking",
+                                  "--model",       "--quantize",    "--device",  "--draft-model",
+                                  "--max-context", "--parallel",    "--threads", "--revision"};
+  const std::string own_group = command.option_defaults()->get_group();
+  for (CLI::Option* option : command.get_options()) {
+    const bool common = std::ranges::any_of(kCommon, [&](const char* name) { return option->check_name(name); });
+    if (!common && option->get_group() != own_group) option->group("");
+  }
 }
 
 // CLI11 marks each --no- form with the value that it stands for.
@@ -281,23 +370,34 @@ void reject_unknown_words(CLI::App& app) {
 Command parse_arguments(int argc, const char* const* argv) {
   CLI::App app("Fast inference for diffusion language models and speculative decoding.", "stretto");
   app.set_version_flag("--version", strformat("stretto {}\n", version()));
+  app.set_help_all_flag("--help-all", "Print this help with every flag");
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(38);
   app.get_formatter()->right_column_width(62);
 
   Command chosen;
-  add_command<GenerateCommand>(app, "generate", "Answer one prompt", chosen);
-  add_command<ChatCommand>(app, "chat", "Hold a conversation in the terminal", chosen);
-  add_command<BatchCommand>(app, "batch", "Turn lines of JSON requests into lines of JSON results", chosen);
-  add_command<ServeCommand>(app, "serve", "Serve the OpenAI API and a chat page over HTTP", chosen);
+  add_command<GenerateCommand>(app, "generate", "Answer one prompt", chosen,
+                               PlainArguments{"PROMPT", "The prompt; piped text is added after it"});
+  add_command<ChatCommand>(app, "chat", "Hold a conversation in the terminal", chosen, PlainArguments{});
+  add_command<BatchCommand>(app, "batch", "Turn lines of JSON requests into lines of JSON results", chosen,
+                            PlainArguments{"FILE", "One JSON request per line; - is standard input"});
+  add_command<ServeCommand>(app, "serve", "Serve the OpenAI API and a chat page over HTTP", chosen, PlainArguments{});
   add_command<BenchCommand>(app, "bench", "Time passes and methods, beside this machine's limit", chosen);
   add_command<InfoCommand>(app, "info", "Describe a model without loading its weights", chosen);
-  add_command<QuantizeCommand>(app, "quantize", "Write a quantized copy of a model", chosen);
+  add_command<QuantizeCommand>(app, "quantize", "Write a quantized copy of a model", chosen, PlainArguments{});
+  add_command<PerplexityCommand>(app, "perplexity", "Measure how well a model predicts a text", chosen,
+                                 PlainArguments{"FILE", "The text; - is standard input"});
+  add_command<PullCommand>(app, "pull", "Download a model from the Hugging Face Hub", chosen, PlainArguments{});
+  add_command<ListCommand>(app, "list", "List the downloaded models", chosen);
+  add_command<RemoveCommand>(app, "rm", "Remove a downloaded model", chosen);
   add_command<OptionsCommand>(app, "options", "List the request options as Markdown", chosen);
 
   try {
     app.parse(argc, argv);
+  } catch (const CLI::CallForAllHelp&) {
+    return PrintCommand{tidy_help(app.help())};
   } catch (const CLI::CallForHelp&) {
+    for (CLI::App* command : app.get_subcommands()) hide_rare_flags(*command);
     return PrintCommand{tidy_help(app.help())};
   } catch (const CLI::CallForVersion& call) {
     return PrintCommand{call.what()};

@@ -1,6 +1,8 @@
 #include <unistd.h>
 
+#include "base/ascii.h"
 #include "base/error.h"
+#include "base/home.h"
 #include "cli/input.h"
 #include "cli/interrupt.h"
 #include "cli/line_editor.h"
@@ -8,19 +10,33 @@
 #include "cli/request.h"
 #include "cli/status_line.h"
 
+#include <algorithm>
+#include <fstream>
+
 namespace stretto::cli {
 namespace {
 
-constexpr std::string_view kImageCommand = "/image ";
-constexpr std::string_view kKeys =
-    "Ctrl-C stops a reply, Ctrl-D leaves. /clear starts over, /image FILE adds a picture.";
+constexpr std::string_view kKeys = "Ctrl-C stops a reply, Ctrl-D leaves. /help lists the commands.";
+constexpr std::string_view kHelp = R"(/system TEXT     Set the system message; without TEXT, remove it
+/set NAME VALUE  Set a request option, such as /set temperature 0.7; without VALUE, unset it
+/image FILE      Add a picture to the next message
+/save FILE       Write the conversation to a new file, as a request that `stretto batch` takes
+/clear           Start a new conversation
+/exit            Leave
+)";
+
+// The first word, and what follows it.
+std::pair<std::string_view, std::string_view> split_word(std::string_view text) {
+  const size_t end = std::min(text.find_first_of(kBlanks), text.size());
+  return {text.substr(0, end), trim(text.substr(end))};
+}
 
 class Chat {
  public:
   explicit Chat(const ChatCommand& command)
-      : command_(command),
+      : view_(command.view),
         request_(make_request(command.request)),
-        messages_(opening_messages(command)),
+        system_(opening_messages(command)),
         images_(opening_images(command)),
         engine_(load_engine(with_defaults(command.engine, command.request))) {
     if (request_.contains("messages")) reject("--gen-kwargs cannot set the messages of a chat");
@@ -28,33 +44,96 @@ class Chat {
 
   // Tells whether the chat goes on. A message that throws is left out of the conversation.
   bool take(std::string_view line) {
+    const auto [word, rest] = split_word(line);
     if (line == "/exit") return false;
-    if (line == "/clear") {
-      messages_ = opening_messages(command_);
+    if (line == "/help") {
+      Output::messages().write(kHelp);
+    } else if (line == "/clear") {
+      turns_.clear();
+      first_turn_ = 0;
       images_.clear();
-    } else if (line.starts_with(kImageCommand)) {
-      images_.push_back(make_image_part(line.substr(kImageCommand.size())));
-    } else if (line.find_first_not_of(" \t\n") != std::string_view::npos) {
+    } else if (word == "/image") {
+      images_.push_back(make_image_part(required(rest, "/image FILE")));
+    } else if (word == "/system") {
+      system_ = opening_messages({.system = rest.empty() ? std::nullopt : std::optional<std::string>(rest)});
+    } else if (word == "/set") {
+      set_option(required(rest, "/set NAME VALUE"));
+    } else if (word == "/save") {
+      save(required(rest, "/save FILE"));
+    } else if (!trim(line).empty()) {
       answer(line);
     }
     return !interrupted();
   }
 
  private:
-  void answer(std::string_view text) {
-    Json question = make_user_message(text, std::exchange(images_, Json::array()));
-    Json request = request_;
-    request["messages"] = messages_;
-    request["messages"].push_back(question);
-    const Result result = stream_reply(engine_, std::move(request), command_.view);
-    messages_.push_back(std::move(question));
-    messages_.push_back({{"role", "assistant"}, {"content", result.reply.text}});
+  static std::string_view required(std::string_view argument, std::string_view usage) {
+    if (argument.empty()) reject("expected {}", usage);
+    return argument;
   }
 
-  const ChatCommand& command_;
+  Json conversation(size_t first_turn) const {
+    Json request = request_;
+    Json& messages = request["messages"] = system_;
+    messages.insert(messages.end(), turns_.begin() + first_turn, turns_.end());
+    return request;
+  }
+
+  void set_option(std::string_view assignment) {
+    const auto [typed, value] = split_word(assignment);
+    std::string name(typed);
+    std::ranges::replace(name, '-', '_');
+    const auto option = std::ranges::find(request_options(), name, &OptionInfo::name);
+    Json changed = request_;
+    // The engine has the words for a name that it does not know.
+    changed[name] = value.empty() || option == request_options().end()
+                        ? Json()
+                        : make_request({.flags = {{&*option, std::string(value)}}})[name];
+    Json trial = changed;
+    trial["messages"].push_back(make_user_message("Hello", Json::array()));
+    engine_.tokenize(dump_json(trial));
+    request_ = std::move(changed);
+  }
+
+  void save(std::string_view file) const {
+    const std::filesystem::path path = expand_home(std::string(file));
+    if (std::filesystem::exists(path)) reject("{} exists already", file);
+    std::ofstream stream(path);
+    if (!(stream << dump_json(conversation(0)) << '\n' << std::flush)) fail("cannot write {}", file);
+  }
+
+  // The oldest turns are left out until the reply has room. They stay in the conversation for /save.
+  void answer(std::string_view text) {
+    Json question = make_user_message(text, std::exchange(images_, Json::array()));
+    const auto request_from = [&](size_t first_turn) {
+      Json request = conversation(first_turn);
+      request["messages"].push_back(question);
+      return request;
+    };
+    const int context = engine_.info().max_context;
+    const size_t longest_prompt = context - std::min(context / 4, kReplyRoom);
+    size_t first = first_turn_;
+    while (first < turns_.size() && engine_.tokenize(dump_json(request_from(first))).size() > longest_prompt)
+      first += 2;
+    if (first > first_turn_) {
+      Output::messages().write_text(strformat("The context is full, so the first {} messages are dropped.\n", first),
+                                    Ink::kDim);
+    }
+
+    const Result result = stream_reply(engine_, request_from(first), view_);
+    first_turn_ = first;
+    turns_.push_back(std::move(question));
+    turns_.push_back({{"role", "assistant"}, {"content", result.reply.text}});
+  }
+
+  static constexpr int kReplyRoom = 1024;
+
+  ViewSettings view_;
   Json request_;
-  Json messages_;
-  Json images_;  // For the next message.
+  Json system_;                 // A list of at most one message.
+  Json turns_ = Json::array();  // The user's and the model's messages in turn.
+  size_t first_turn_ = 0;       // Of those that the model still sees.
+  Json images_;                 // For the next message.
   Engine engine_;
 };
 

@@ -80,6 +80,25 @@ struct QuantizeCommand {
   std::string output;
 };
 
+struct PerplexityCommand {
+  EngineOptions engine;
+  std::string file;
+  bool json = false;
+};
+
+struct PullCommand {
+  EngineOptions engine;
+};
+
+struct ListCommand {
+  bool json = false;
+};
+
+struct RemoveCommand {
+  std::string model;
+  bool yes = false;
+};
+
 struct OptionsCommand {};
 
 // For --help and --version.
@@ -94,10 +113,15 @@ int run(const ServeCommand& command);
 int run(const BenchCommand& command);
 int run(const InfoCommand& command);
 int run(const QuantizeCommand& command);
+int run(const PerplexityCommand& command);
+int run(const PullCommand& command);
+int run(const ListCommand& command);
+int run(const RemoveCommand& command);
 int run(const OptionsCommand& command);
 int run(const PrintCommand& command);
 
-using Command = std::variant<PrintCommand, GenerateCommand, ChatCommand, BatchCommand, ServeCommand, BenchCommand,
-                             InfoCommand, QuantizeCommand, OptionsCommand>;
+using Command =
+    std::variant<PrintCommand, GenerateCommand, ChatCommand, BatchCommand, ServeCommand, BenchCommand, InfoCommand,
+                 QuantizeCommand, PerplexityCommand, PullCommand, ListCommand, RemoveCommand, OptionsCommand>;
 
 }  // namespace stretto::cli

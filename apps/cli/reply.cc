@@ -81,7 +81,7 @@ void follow(Generation& generation, const std::function<void(const Event*)>& on_
   }
 }
 
-void print_figures(const Result& result) {
+void print_figures(const Engine& engine, const Result& result) {
   const auto figure = std::bind_front(statistic, std::cref(result));
   std::vector<std::string> notes;
   if (const auto method = result.stats.find("method"); method != result.stats.end()) {
@@ -95,8 +95,9 @@ void print_figures(const Result& result) {
     notes.push_back(strformat("ended by: {}", to_string(result.finish_reason)));
   }
   const std::string line =
-      strformat("{:.0f} tokens, {:.2f} per pass, {:.1f} per second ({})\n", figure("generation_tokens"),
-                figure("tokens_per_pass"), figure("generation_tps"), join(notes, ", "));
+      strformat("{:.0f} tokens, {:.2f} per pass, {:.1f} per second ({}; prompt of {:.0f} in {:.2f} s; {})\n",
+                figure("generation_tokens"), figure("tokens_per_pass"), figure("generation_tps"), join(notes, ", "),
+                figure("prompt_tokens"), figure("prompt_time"), engine.info().device);
   Output::messages().write_text(line, Ink::kDim);
 }
 
@@ -123,7 +124,7 @@ Result stream_reply(Engine& engine, Json request, const ViewSettings& view) {
     throw;
   }
   printer.finish();
-  print_figures(generation.result());
+  print_figures(engine, generation.result());
   return generation.result();
 }
 
@@ -132,7 +133,7 @@ void print_reply_json(Engine& engine, const Json& request) {
   const InterruptScope interruptible;
   follow(generation, [](const Event* /*event*/) {});
   Output::results().write_json_line(generation.result().json);
-  print_figures(generation.result());
+  print_figures(engine, generation.result());
 }
 
 }  // namespace stretto::cli

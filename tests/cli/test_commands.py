@@ -187,4 +187,4 @@ def test_every_listed_option_is_a_flag(build_dir, run):
     assert {len(row) for row in rows} == {7}
     flags = {"--" + row[1].strip(" `").replace("_", "-") for row in rows}
     assert {"--max-tokens", "--draft-kind"} <= flags
-    assert flags <= set(re.findall(r"--[\w-]+", run([build_dir / "stretto", "generate", "--help"]).stdout))
+    assert flags <= set(re.findall(r"--[\w-]+", run([build_dir / "stretto", "generate", "--help-all"]).stdout))
