@@ -31,6 +31,7 @@ export STRETTO_BUILD := $(abspath $(BUILD))
 
 VENV := $(BUILD)/venv
 PIP_INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check --root-user-action=ignore
+LOCK := $(wildcard requirements/lock.txt)
 TEST_REQUIREMENTS := requirements/test.txt requirements/test-data.txt
 
 .PHONY: stretto library run test sanitize lint release-check clean configure configure-tests everything
@@ -83,18 +84,18 @@ define create_venv
 endef
 
 define install_test_requirements
-	$(@D)/bin/python $(PIP_INSTALL) -r requirements/test.txt
+	$(@D)/bin/python $(PIP_INSTALL) $(1) -r requirements/test.txt
 	$(@D)/bin/python $(PIP_INSTALL) --no-deps -r requirements/test-data.txt
 endef
 
-$(VENV)/test/.ready: $(TEST_REQUIREMENTS)
+$(VENV)/test/.ready: $(TEST_REQUIREMENTS) $(LOCK)
 	$(create_venv)
-	$(install_test_requirements)
+	$(call install_test_requirements,$(LOCK:%=-c %))
 	@touch $@
 
-$(VENV)/lint/.ready: requirements/lint.txt
+$(VENV)/lint/.ready: requirements/lint.txt $(LOCK)
 	$(create_venv)
-	$(@D)/bin/python $(PIP_INSTALL) -r $<
+	$(@D)/bin/python $(PIP_INSTALL) $(LOCK:%=-c %) -r $<
 	@touch $@
 
 $(VENV)/release/.ready: requirements/release.yml requirements/formats.txt $(TEST_REQUIREMENTS)
