@@ -179,11 +179,12 @@ def main() -> int:
     info = json.loads(stretto.run("info", arguments.model, "--device", arguments.device, "--json"))
     greedy = {"temperature": 0, "seed": 0, "max_tokens": arguments.max_tokens}
     ways: list[Results] = [{}]  # The model's default method, with its drafter if it has one.
-    causal = "autoregressive" in info["methods"]
+    causal = "plain" in info["methods"]
     if causal:
         greedy["repetition_penalty"] = 1
         plain = {"generation_mode": "ar", "draft_kind": "none"}
-        ways = [plain | {"top_logprobs": TOP, "prompt_logprobs": 0}, plain, {}]
+        # The default policy stops drafting where that does not pay, so acceptance is measured with a fixed block.
+        ways = [plain | {"top_logprobs": TOP, "prompt_logprobs": 0}, plain, {}, {"draft_policy": "fixed"}]
     # Each way's first request is run twice, the first time to warm up.
     requests = [prompt | greedy | way for way in ways for prompt, _ in [prompts[0], *prompts]]
     results = stretto.batch(requests)
@@ -210,9 +211,10 @@ def main() -> int:
     print(f"- {info['family']}, {info['parameters']:,} parameters")
     print(f"- transformers {transformers.__version__} in {arguments.dtype}, PyTorch {torch.__version__}\n")
     print(table("Against transformers", ["What", "Finding", "Verdict"], report.checks), end="")
-    speeds = {row[0]: row for row in map(speed_row, runs[-2:])}
-    headings = ["Method", "Prompt tokens/s", "Reply tokens/s", "Tokens a pass", "Drafts accepted"]
-    print(table("Speed, one request at a time", headings, list(speeds.values())), end="")
+    labels = ["No drafts", "Defaults", "Fixed block"] if causal else ["Defaults"]
+    speeds = [[label, *speed_row(run)] for label, run in zip(labels, runs[-len(labels) :], strict=True)]
+    headings = ["Options", "Method", "Prompt tokens/s", "Reply tokens/s", "Tokens a pass", "Drafts accepted"]
+    print(table("Speed, one request at a time", headings, speeds), end="")
     print("```", *sorted(stretto.warnings), *report.details, f"First reply: {runs[0][0]['text']!r}", "```", sep="\n")
     return 0 if report.passed else 1
 

@@ -147,3 +147,11 @@ def test_rope_scaling_added_beside_rope_parameters_is_applied(copy, ask):
     added = copy("qwen3").set({"rope_parameters": plain, "rope_scaling": YARN})
     merged = copy("qwen3").set({"rope_parameters": plain | YARN})
     np.testing.assert_array_equal(*(ask(checkpoint.write())[0][0]["logprobs"] for checkpoint in (added, merged)))
+
+
+def test_two_values_of_rope_theta_get_a_warning(copy, ask):
+    changes = {"rope_parameters": {"rope_theta": 5e5}, "rope_theta": 5e5}
+    [agreed], warnings = ask(copy("qwen3").set(changes).write())
+    [result], [warning] = ask(copy("qwen3").set(changes | {"rope_theta": 1e4}).write())
+    assert (result["logprobs"], warnings) == (agreed["logprobs"], [])
+    assert "rope_theta 10000" in warning

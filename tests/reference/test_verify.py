@@ -27,7 +27,7 @@ def test_a_model_and_its_drafter_pass(verify, models):
     status, rows = verify("--draft-model", models / "qwen3-dflash")
     assert status == 0, rows
     assert rows["Prompts"] == rows["Speculation"] == rows["Greedy tokens"] == "ok"
-    assert rows["dflash"].endswith("%")
+    assert rows["Fixed block"].endswith("%")
 
 
 def test_another_rope_and_another_template_fail(verify, models, tmp_path):
