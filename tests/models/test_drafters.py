@@ -100,6 +100,8 @@ def last_4_of_context(start, query, key):
         (SLIDING | {"sliding_window_non_causal": True}, [last_4_of_context, everything]),
         (SLIDING | {"is_causal": False}, [last_4_of_context, everything]),
         (SLIDING | {"is_causal": True}, [causal_window, causal]),
+        ({"dflash_config": {"causal_head": True}}, [causal] * 2),
+        ({"dflash_query_causal": True}, [causal] * 2),
         ({"draft_window_size": 4}, [last_4_of_context] * 2),
         ({"dflash_config": {"use_swa": True, "swa_window_size": 5, "causal": False}}, [last_4_of_context] * 2),
         ({"sample_from_anchor": True}, [everything] * 2),
@@ -149,6 +151,35 @@ def test_eagle3_switches(check_against_numpy, copy, models, flag):
     check_against_numpy(eagle, Eagle3(eagle), "qwen3-eagle3", 4)
 
 
+@pytest.mark.parametrize("name", ["qwen3-dflash", "qwen3-eagle3"])
+def test_rotary_pairs_that_are_neighbours(copy, counts, models, name):
+    drafter = copy(name).set({"is_neox_style": False})
+    for key, values in drafter.tensors.items():
+        if key.endswith(("q_proj.weight", "k_proj.weight", "q_norm.weight", "k_norm.weight")):
+            drafter.tensors[key] = values[np.arange(len(values)).reshape(-1, 2, 32).swapaxes(1, 2).ravel()]
+    assert counts(models / "qwen3", drafter.write()) == counts(models / "qwen3", models / name)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"eagle_aux_hidden_state_layer_ids": [2, 4, 5]},
+        {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 3, 4]}},
+        {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": [1, 3, 4]},
+    ],
+)
+def test_eagle3_layer_ids_name_inputs_or_outputs_by_layout(copy, counts, models, changes):
+    edited = copy("qwen3-eagle3").set(changes).write()
+    assert counts(models / "qwen3", edited, 4) == counts(models / "qwen3", models / "qwen3-eagle3", 4)
+
+
+def test_dflash_in_deepspecs_layout(copy, counts, models):
+    dflash = copy("qwen3-dflash")
+    dflash.config |= dflash.config.pop("dflash_config")
+    dflash.set({"architectures": ["Qwen3DSparkModel"], "markov_rank": 0, "dspark_bonus_anchor": True})
+    assert counts(models / "qwen3", dflash.write()) == counts(models / "qwen3", models / "qwen3-dflash")
+
+
 def test_qwen3_5_head_split_off(copy, counts, models):
     head = copy("qwen3.5").set({"model_type": "qwen3_5_mtp", "architectures": ...})
     head.tensors = {
@@ -177,13 +208,19 @@ def test_the_assistant_takes_its_key_heads_from_the_target(copy, counts, models)
         ("qwen3", "qwen3-dflash", {"dflash_config.mask_token_id": ...}, "no mask_token_id"),
         ("qwen3", "qwen3-dflash", {"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
         ("qwen3", "qwen3-dflash", {"num_hidden_layers": 2**24}, "num_hidden_layers"),
-        ("qwen3", "qwen3-dflash", {"markov_rank": 256}, "DSpark"),
-        ("qwen3", "qwen3-dflash", {"markov_rank": 0, "dflash_config.markov_rank": 256}, "DSpark"),
-        ("qwen3", "qwen3-dflash", {"architectures": ["Qwen3DSparkModel"], "dflash_config": ...}, "DSpark"),
-        ("qwen3", "qwen3-dflash", {"speculators_model_type": "dspark"}, "DSpark"),
-        ("qwen3", "qwen3-dflash", {"architectures": ["DFlash2DraftModel"]}, "DFlash 2"),
-        ("qwen3", "qwen3-dflash", {"dflash_config.selector_rank": 256}, "DFlash 2"),
-        ("qwen3", "qwen3-dflash", {"dflash_config.conv_kernel_size": 2}, "DFlash 2"),
+        ("qwen3", "qwen3-dflash", {"markov_rank": 256}, "markov_head.markov_w1"),
+        ("qwen3", "qwen3-dflash", {"architectures": ["DFlash2DraftModel"]}, "attention_conv.base_kernel"),
+        ("qwen3", "qwen3-dflash", {"architectures": ["DominoDraftModel"]}, "'Domino'"),
+        ("qwen3", "qwen3-dflash", {"dflash_config.projector_type": "xpress"}, "projector_type 'xpress'"),
+        ("qwen3", "qwen3-dflash", {"dflash_config.attention_sink_bias": True}, "attention_sink_bias"),
+        ("qwen3", "qwen3-dflash", {"no_rope_layers": [2]}, "no_rope_layers names layer 2 of 2"),
+        ("qwen3", "qwen3-dflash", {"output_multiplier": 0}, "output_multiplier is 0"),
+        ("qwen3", "qwen3-dflash2", {"dflash_config.conv_group_size": 48}, "conv_group_size 48"),
+        ("qwen3", "qwen3-dflash2", {"dflash_config.selector_top_k": 5000}, "selector_top_k is 5000"),
+        ("qwen3", "qwen3-dspark", {"markov_head_type": "rnn"}, "markov_head_type 'rnn'"),
+        ("qwen3", "qwen3-dspark", {"confidence_head_with_markov": False}, "confidence_head.proj.weight has the shape"),
+        ("qwen3", "qwen3-eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ("qwen3", "qwen3-eagle3", {"parallel_drafting": True}, "parallel_drafting"),
         ("qwen3", "qwen3-eagle3-speculators", {"speculators_model_type": "peagle"}, "'peagle'"),
         ("qwen3", "qwen3-eagle3", {"target_hidden_size": 256}, "target_hidden_size is 256, the model's is 128"),
         ("qwen3", "qwen3-eagle3", {"draft_vocab_size": 100}, "lm_head.weight has the shape [192, 128]"),
@@ -191,8 +228,8 @@ def test_the_assistant_takes_its_key_heads_from_the_target(copy, counts, models)
         ("gemma4", "gemma4-assistant", {"text_config.global_head_dim": 64}, "head size is 64, the model's is 128"),
         ("gemma4", "gemma4-assistant", {"num_centroids": 48}, "48 centroids"),
         ("qwen3", "gemma4-assistant", {}, "Gemma 4"),
-        ("qwen3", "gemma4", {}, "'gemma4') is not a drafter"),
-        ("diffusion-gemma", "qwen3-dflash", {}, "takes no draft model"),
+        ("qwen3", "gemma4", {}, "has another tokenizer"),
+        ("llada2", "qwen3-dflash", {}, "takes no draft model"),
     ],
 )
 def test_a_drafter_that_cannot_serve_is_refused(copy, models, refusal, target, drafter, changes, cause):
@@ -204,7 +241,13 @@ def test_a_drafter_that_cannot_serve_is_refused(copy, models, refusal, target, d
     ("target", "drafter", "tensor", "values", "cause"),
     [
         ("qwen3", "qwen3-dflash", "layers.1.conv.weight", np.ones(4, np.float32), "layers.1.conv.weight"),
-        ("qwen3", "qwen3-dflash", "markov_head.markov_w1.weight", np.ones(4, np.float32), "DSpark"),
+        (
+            "qwen3",
+            "qwen3-dflash",
+            "markov_head.markov_w1.weight",
+            np.ones(4, np.float32),
+            "markov_w1.weight has the shape",
+        ),
         ("qwen3", "qwen3-eagle3", "input_norm.weight", np.ones(384, np.float32), "input_norm.weight"),
         ("qwen3", "qwen3-eagle3", "d2t", np.full(192, 900), "d2t maps row 124 outside"),
         ("gemma4", "gemma4-assistant", "masked_embedding.token_ordering", np.full(1024, -1), "token_ordering holds -1"),
@@ -216,7 +259,7 @@ def test_a_stray_or_bad_tensor_is_named(copy, models, refusal, target, drafter, 
     assert cause in refusal("generate", "-m", models / target, "--draft-model", checkpoint.write(), "-p", "Hi")
 
 
-@pytest.mark.parametrize("name", ["qwen3-dflash", "qwen3-eagle3"])
+@pytest.mark.parametrize("name", ["qwen3-dflash", "qwen3-dflash2", "qwen3-dspark", "qwen3-eagle3"])
 def test_a_drafter_that_gives_no_numbers_costs_only_its_drafts(copy, decode, models, name):
     drafter = copy(name)
     drafter.tensors["norm.weight"] = np.full_like(drafter.tensors["norm.weight"], np.nan)
