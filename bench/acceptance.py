@@ -27,6 +27,8 @@ DRAFTERS = [
     Drafter("Nemotron's self-draft", "nemotron", None, "nemotron", 16),
     Drafter("DFlash, Qwen3", "qwen3", "qwen3-dflash", "dflash", 16),
     Drafter("DFlash, Gemma 4", "gemma4", "gemma4-dflash", "dflash", 8),
+    Drafter("DFlash 2", "qwen3", "qwen3-dflash2", "dflash", 8),
+    Drafter("DSpark", "qwen3", "qwen3-dspark", "dflash", 8),
     Drafter("EAGLE-3", "qwen3", "qwen3-eagle3", "eagle3", 6),
     Drafter("Gemma's assistant", "gemma4", "gemma4-assistant", "mtp", 6),
     Drafter("Qwen3.5's head", "qwen3.5", None, "qwen3.5", 6),
