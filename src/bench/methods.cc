@@ -2,7 +2,7 @@
 #include "base/json.h"
 #include "bench/sections.h"
 #include "engine/open_model.h"
-#include "text/chat_template.h"
+#include "engine/text_files.h"
 
 namespace stretto::bench {
 namespace {
@@ -27,7 +27,7 @@ Json method_options(const std::string& method) {
 std::vector<MethodRate> time_methods(const BenchOptions& options) {
   const std::string prompt = options.prompt.empty() ? kPrompt : options.prompt;
   Json input = {{"temperature", 0}, {"seed", 0}};
-  if (ChatTemplate::load(fetch_model(options.engine, /*with_weights=*/true).folder)) {
+  if (load_text_files(fetch_model(options.engine, /*with_weights=*/true), options.engine).chat_template) {
     input["messages"] = Json::array({{{"role", "user"}, {"content", prompt}}});
   } else {
     input["prompt"] = prompt;
