@@ -81,6 +81,19 @@ def test_batches_chunks_and_the_prefix_cache_change_no_bit(batch, family, sdar, 
     assert sum(result["stats"]["cached_tokens"] for result in together) > 0
 
 
+def test_requests_that_outgrow_the_cache_keep_their_results(cpu_batch):
+    """Each needs most of the cache, so all but the oldest are preempted, or wait."""
+    canvas = [{"hole": 40}, " went home", {"hole": 300}, " well."]
+    requests = [
+        chat([STORY], canvas=canvas, ignore_eos=True, max_tokens=600, steps=2, temperature=1, seed=seed)
+        for seed in range(3)
+    ]
+    crowded = cpu_batch("llada2", requests, "--parallel", 3, "--cache-memory", "1500KB", "--max-context", 700)
+    roomy = cpu_batch("llada2", requests)
+    assert outputs(crowded) == outputs(roomy)
+    assert sum(r["stats"]["passes"] for r in crowded) > sum(r["stats"]["passes"] for r in roomy)
+
+
 @pytest.mark.parametrize("way", [{}, EDITING])
 def test_a_schema_corrects_only_a_reply_that_breaks_it(batch, way):
     def reply_format(kinds):
