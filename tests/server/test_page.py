@@ -140,6 +140,29 @@ def test_every_method_answers_and_shows_its_drafts(page, shared_server, family):
         assert page.answer() == story
 
 
+def test_a_selection_is_written_again_in_place(page, serve, models):
+    with serve(models / "llada2") as server:
+        page.open(server)
+        story = page.ask("Tell a story.")
+        assert page.run("one('#rewrite').disabled")
+        start, end = story.index("At last the ") + len("At last the "), story.index(" went")
+        animals = set()
+        for seed in range(6):
+            page.run(f"""
+                one('[name=seed]').value = {seed};
+                getSelection().collapse(one('.answer'), 0);
+                for (let i = 0; i < {start}; ++i) getSelection().modify('move', 'forward', 'character');
+                for (let i = 0; i < 2; ++i) getSelection().modify('extend', 'forward', 'character');""")
+            page.until("!one('#rewrite').disabled")
+            page.run("one('#rewrite').click()")
+            rewritten = page.answer()
+            assert rewritten.startswith(story[:start])
+            assert rewritten.endswith(story[end:])
+            animals.add(rewritten[start:].split()[0])
+        assert len(animals) > 1
+        assert page.run("all('.reply').length") == 1
+
+
 def test_text_is_never_markup(page, serve, tmp_path):
     markup = '<img src=x onerror="document.title=1"><b>bold</b> &amp;'
     template = "{% for m in messages %}{{ m.content }}\n\n{% endfor %}<think>\n\n"

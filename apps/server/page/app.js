@@ -10,13 +10,13 @@ const DRAFT_CONTROLS = [
   { name: "draft_block_size", label: "Block size", min: 2 },
   { name: "draft_policy", label: "Policy", choices: ["auto", "fixed", "adaptive"] },
 ];
-const STEPS_CONTROL = { name: "max_denoising_steps", label: "Max steps", min: 1 };
+const STEPS_CONTROL = { name: "steps", label: "Max steps", min: 1 };
 
 // Each method is spelt out in full, since the server and the checkpoint may have other defaults.
 const drafting = (kind) => ({ generation_mode: "ar", draft_kind: kind });
 const drafter = (kind, label, help) => ({ label, help, options: drafting(kind), controls: DRAFT_CONTROLS });
 
-// The first of these that the model has is chosen at the start.
+// In order of preference.
 const METHODS = {
   dflash: drafter("dflash", "DFlash", "A small diffusion model drafts a block, and one pass checks it."),
   eagle3: drafter("eagle3", "EAGLE-3", "A small model drafts from the hidden states, and one pass checks it."),
@@ -25,24 +25,24 @@ const METHODS = {
   diffusion: {
     label: "Diffusion",
     help: "A canvas of tokens is denoised until it settles.",
-    options: { diffusion_turbo: false },
+    options: { generation_mode: "diffusion", diffusion_turbo: false },
     controls: [
       STEPS_CONTROL,
       { name: "diffusion_sampler", label: "Sampler", choices: ["entropy-bound", "confidence-threshold"] },
-      { name: "diffusion_max_canvas_length", label: "Max canvas", min: 1 },
+      { name: "block_length", label: "Max canvas", min: 1 },
     ],
   },
   turbo: {
     label: "Turbo",
     help: "Diffusion that freezes each token once it has settled.",
-    options: { diffusion_turbo: true },
+    options: { generation_mode: "diffusion", diffusion_turbo: true },
     controls: [STEPS_CONTROL, { name: "turbo_topk", label: "Top-k", min: 1 }],
   },
   ngram: drafter("ngram", "N-gram", "Drafts are looked up in the text so far, and one pass checks them."),
   plain: { label: "Plain", help: "One token per pass.", options: drafting("none"), controls: [] },
 };
 
-// For a model that can also decode plainly.
+// For the models that fill masks.
 const BLOCK_DIFFUSION = {
   label: "Diffusion",
   help: "Each block starts masked, and every pass fills in the tokens that the model is sure of.",
@@ -54,6 +54,8 @@ const BLOCK_DIFFUSION = {
 };
 
 let method = null;
+let diffusion = null; // The method that rewrites a selection, if the model has one.
+const replies = new WeakMap(); // From a finished reply's element to {view, earlier, message}.
 let messages = [];
 let images = []; // Data URLs for the next message.
 let running = null; // The AbortController of the reply being streamed.
@@ -101,9 +103,10 @@ function chooseMethod(chosen) {
 }
 
 // The values of the selects are JSON.
-function requestOptions() {
-  const options = { ...method.options };
+function requestOptions(chosen) {
+  const options = { ...chosen.options };
   for (const input of byId("settings").querySelectorAll("[type=number], select")) {
+    if (chosen !== method && byId("method-options").contains(input)) continue;
     if (input.value) options[input.name] = input.type === "number" ? input.valueAsNumber : JSON.parse(input.value);
   }
   return options;
@@ -112,13 +115,17 @@ function requestOptions() {
 function showModel(model) {
   byId("model-name").textContent = model.id;
   byId("model-facts").textContent = `${model.device}\nContext of ${model.max_model_len.toLocaleString()} tokens`;
-  const methods = model.methods.includes("plain") ? { ...METHODS, diffusion: BLOCK_DIFFUSION } : METHODS;
+  const methods = model.methods.includes("turbo") ? METHODS : { ...METHODS, diffusion: BLOCK_DIFFUSION };
+  if (model.methods.includes("diffusion")) diffusion = methods.diffusion;
+  // DiffusionGemma denoises by default, whatever could draft for it.
+  const first = model.methods.includes("turbo") ? "diffusion" : Object.keys(methods).find((name) => model.methods.includes(name));
   for (const [value, entry] of Object.entries(methods).filter(([name]) => model.methods.includes(name))) {
     const onchange = () => chooseMethod(entry);
-    const radio = element("input", { type: "radio", name: "method", value, checked: !method, onchange });
+    const radio = element("input", { type: "radio", name: "method", value, checked: value === first, onchange });
     byId("methods").append(element("label", {}, radio, entry.label));
-    if (!method) chooseMethod(entry);
   }
+  chooseMethod(methods[first]);
+  byId("rewrite").hidden = !diffusion;
   byId("settings").hidden = false;
   byId("attach").hidden = !model.takes_images;
   byId("send").disabled = false;
@@ -141,6 +148,7 @@ function setRunning(controller) {
   byId("send").hidden = byId("clear").disabled = Boolean(running);
   byId("stop").hidden = !running;
   byId("again").disabled = Boolean(running) || messages.length === 0;
+  byId("rewrite").disabled = Boolean(running) || !selectedSpan();
 }
 
 // Keeps the end in view, unless the reader has scrolled away from it.
@@ -151,15 +159,14 @@ function followEnd(change) {
   if (atEnd) scroller.scrollTop = scroller.scrollHeight;
 }
 
-async function answer() {
-  const view = new ReplyView(method.label);
-  byId("conversation").append(view.root);
-  view.root.scrollIntoView();
+// Streams a reply to the messages `earlier` into `view`, and returns what went wrong, if anything did.
+async function stream(view, earlier, options) {
   setRunning(new AbortController());
   const system = byId("system").value ? [{ role: "system", content: byId("system").value }] : [];
   const body = JSON.stringify({
-    ...requestOptions(),
-    messages: [...system, ...messages],
+    ...options,
+    ...(diffusion && { logprobs: true, return_token_ids: true }), // For rewriting, which works on tokens.
+    messages: [...system, ...earlier],
     stream: true,
     stream_options: { continuous_usage_stats: true },
     draft_frames: true,
@@ -172,7 +179,42 @@ async function answer() {
     if (error.name !== "AbortError") problem = error.message;
   }
   followEnd(() => view.finish(problem));
-  if (!problem) messages.push(view.message);
+  return problem;
+}
+
+async function answer() {
+  const view = new ReplyView(method.label);
+  const earlier = [...messages];
+  byId("conversation").append(view.root);
+  view.root.scrollIntoView();
+  if (!(await stream(view, earlier, requestOptions(method)))) {
+    messages.push(view.message);
+    replies.set(view.root, { view, earlier, message: messages.at(-1) });
+  }
+  setRunning(null);
+}
+
+// The reply that holds the selection, with the options that have the selected tokens written again.
+function selectedSpan() {
+  const range = getSelection().rangeCount > 0 ? getSelection().getRangeAt(0) : null;
+  const reply = replies.get(range?.startContainer.parentElement?.closest(".reply"));
+  const options = reply?.view.canvasAround(range);
+  return options && { reply, options };
+}
+
+async function rewrite({ reply, options }) {
+  const chosen = method.options.generation_mode === "diffusion" ? method : diffusion;
+  const view = new ReplyView(chosen.label);
+  reply.view.root.replaceWith(view.root);
+  // Without a temperature the same words would come back, and LLaDA2.2's editing would move the pinned tokens.
+  const all = { temperature: 1, ...requestOptions(chosen), ...options, editing_threshold: null };
+  const problem = await stream(view, reply.earlier, all);
+  showProblem(problem);
+  if (problem || running.signal.aborted) {
+    view.root.replaceWith(reply.view.root);
+  } else {
+    replies.set(view.root, { ...reply, view, message: Object.assign(reply.message, view.message) });
+  }
   setRunning(null);
 }
 
@@ -216,6 +258,12 @@ byId("again").addEventListener("click", () => {
   if (!byId("settings").reportValidity()) return;
   if (messages.at(-1).role === "assistant") messages.pop();
   answer();
+});
+document.addEventListener("selectionchange", () => setRunning(running));
+byId("rewrite").addEventListener("mousedown", (event) => event.preventDefault()); // Keeps the selection.
+byId("rewrite").addEventListener("click", () => {
+  const span = selectedSpan();
+  if (span && byId("settings").reportValidity()) rewrite(span);
 });
 byId("clear").addEventListener("click", () => {
   messages = [];

@@ -13,6 +13,10 @@ function draftSpan({ text, tokens, settled }) {
   return element("span", { className: settled ? "settled" : "guess" }, text || (settled ? "" : " ·".repeat(tokens)));
 }
 
+// UTF-8 as a string with one character for each byte, in which tokens can be measured and text can be searched.
+const asBytes = (bytes) => Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
+const utf8 = (text) => asBytes(new TextEncoder().encode(text));
+
 export class ReplyView {
   root = document.getElementById("reply").content.firstElementChild.cloneNode(true);
   #thought = this.root.querySelector(".thought .prose");
@@ -23,6 +27,7 @@ export class ReplyView {
   #steps = []; // What each chunk brought: {reasoning, content, tokens, frame}.
   #drawn = 0; // How many of the steps are on the page.
   #tokens = 0;
+  #pieces = []; // Every token, if the request asked for them: {id, bytes}.
   #started = performance.now();
   #player = null;
   #method;
@@ -42,12 +47,35 @@ export class ReplyView {
     return { role: "assistant", content: whole("content"), reasoning_content: whole("reasoning") || undefined };
   }
 
+  // The reply as a canvas whose hole is the tokens that `range` touches. Null unless that is text of the final answer.
+  canvasAround(range) {
+    if (!this.#answer.contains(range.commonAncestorContainer) || this.#drawn < this.#steps.length) return null;
+    const before = new Range();
+    before.setStart(this.#answer, 0);
+    before.setEnd(range.startContainer, range.startOffset);
+    const answerStart = this.#pieces.map(({ bytes }) => bytes).join("").lastIndexOf(utf8(this.message.content));
+    const start = answerStart + utf8(before.toString()).length;
+    const end = start + utf8(range.toString()).length;
+    if (answerStart < 0 || start === end) return null;
+
+    const canvas = [{ token_ids: [] }, { hole: 0 }, { token_ids: [] }];
+    let offset = 0;
+    for (const { id, bytes } of this.#pieces) {
+      if (offset >= end) canvas[2].token_ids.push(id);
+      else if (offset + bytes.length > start) canvas[1].hole += 1;
+      else canvas[0].token_ids.push(id);
+      offset += bytes.length;
+    }
+    return { canvas, max_tokens: this.#pieces.length };
+  }
+
   add(chunk) {
     const [choice] = chunk.choices;
     if (!choice) return;
     const tokens = chunk.usage.completion_tokens - this.#tokens;
     const { reasoning_content: reasoning = "", content = "" } = choice.delta;
     this.#tokens += tokens;
+    choice.token_ids?.forEach((id, i) => this.#pieces.push({ id, bytes: asBytes(choice.logprobs.content[i].bytes) }));
     if (choice.finish_reason) {
       this.#showStats(chunk.stats, choice);
       return;
