@@ -393,6 +393,18 @@ def test_suffix_and_named_tokens_reach_the_engine(shared_server):
     assert first["logprobs"]["token_logprobs"] != second["logprobs"]["token_logprobs"]
 
 
+def test_constraints_and_prefill_reach_the_engine(server):
+    def text(**fields):
+        return server.post("/v1/completions", prompt="One night", max_tokens=16, **fields)["choices"][0]["text"]
+
+    assert text(regex="[0-9]{3}").isdigit()
+    assert text(structured_outputs={"choice": ["yes", "no"]}) in ("yes", "no")
+    assert text(continue_final_message=False) == text()  # vllm-router adds it to every request.
+    messages = [*user("Count from 3 to 9."), {"role": "assistant", "content": "3, 4,"}]
+    reply = chat(server, messages, extra_body={"continue_final_message": True, "add_generation_prompt": False})
+    assert reply.choices[0].message.content == " 5, 6, 7, 8, 9."
+
+
 def test_models_and_tokens(server):
     with server.client() as client:
         [model] = client.models.list().data
