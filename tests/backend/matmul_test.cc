@@ -69,7 +69,7 @@ TEST_P(MatmulTest, IsExactOnActivationsOfEightBits) {
   if (on_gpu()) GTEST_SKIP() << "only the CPU quantizes activations";
   Floats x(14, 384);
   for (size_t i = 0; i < x.values.size(); ++i) {
-    const int code = i % 32 == 5 ? 127 : uniform_int(255) - 127;
+    const int code = i % 16 == 5 ? 127 : uniform_int(255) - 127;
     x.values[i] = std::ldexp(static_cast<float>(code), -6 - static_cast<int>(i / 64 % 5));
   }
   for (const WeightOptions& options : every_weight_format()) {
