@@ -16,7 +16,8 @@ NOTICE = "# Written by scripts/update_locks.py.\n"
 def conda_lock(prefix: Path) -> str:
     records = [json.loads(file.read_text()) for file in sorted((prefix / "conda-meta").glob("*.json"))]
     pins = "".join(f"  - {record['name']}={record['version']}={record['build']}\n" for record in records)
-    return f"# environment.yml as it was solved for x86-64 Linux.\n{NOTICE}channels: [conda-forge, nodefaults]\ndependencies:\n{pins}"
+    header = f"# environment.yml as it was solved for x86-64 Linux.\n{NOTICE}"
+    return f"{header}channels: [conda-forge, nodefaults]\ndependencies:\n{pins}"
 
 
 def pip_lock(environments: list[Path]) -> str:
