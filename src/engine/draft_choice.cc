@@ -56,8 +56,8 @@ bool is_named(std::string_view name, std::string_view original) {
 
 // Either may have ids that the other lacks, such as markers that were added later.
 void check_same_tokens(const ModelFiles& target, const ModelFiles& drafter) {
-  const Tokenizer ours = load_text_files(target, {}).tokenizer;
-  const Tokenizer theirs = load_text_files(drafter, {}).tokenizer;
+  const Tokenizer ours = load_tokenizer(target);
+  const Tokenizer theirs = load_tokenizer(drafter);
   for (Token token = 0; token < std::min(ours.size(), theirs.size()); ++token) {
     const std::string_view expected = ours.bytes(token);
     const std::string_view found = theirs.bytes(token);
