@@ -67,6 +67,20 @@ def test_a_verbatim_answer_follows_a_thought(batch):
     assert (result["text"][0], result["text"][1:3].isdigit(), result["text"][3:]) == (" ", True, " ")
 
 
+def test_counted_repeats_in_a_grammar_are_exact(batch):
+    counts = {"[ab]{3}": {3}, "[ab]{2,4}": {2, 3, 4}, '("a"?){2,3} "b"': {1, 2, 3, 4}, "[ab]{130,131}": {130, 131}}
+    counts['([ab]{2}){2} "a"{1}'] = {5}
+    counts['"x" | [ab]{3} | "y"{2} "z"{4}'] = {1, 3, 6}
+    counts['"x" ([ab]{3,})?'] = set(range(401)) - {0, 2, 3}
+    wild = {"temperature": 100, "enable_thinking": False, "draft_kind": "none"}
+    seeds = range(12)
+    results = batch("qwen3", [ask("Go.", grammar=f"root ::= {body}", seed=n, **wild) for body in counts for n in seeds])
+    for index, lengths in enumerate(counts.values()):
+        seen = {len(result["text"]) for result in results[index * len(seeds) :][: len(seeds)]}
+        assert seen <= lengths
+        assert len(seen) >= min(len(lengths), 2)
+
+
 def test_stop_strings_spare_the_thought_and_wait_for_min_tokens(batch):
     question, count = ask("What is 6 plus 9?"), ask("Count from 3 to 9.", stop=",", enable_thinking=False)
     free, stopped, early, late = batch(

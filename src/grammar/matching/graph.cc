@@ -63,17 +63,47 @@ void add_edge(const xgrammar::CompactFSM& automaton, const xgrammar::FSMEdge& ed
   }
 }
 
-}  // namespace
+// The chart returns to a state after each of its repeats, so that state must offer nothing else.
+void isolate_repeats(std::vector<Graph::State>& states) {
+  std::vector<Graph::State> added;
+  for (Graph::State& state : states) {
+    const auto is_repeat = [](const Graph::Call& call) { return call.least != 1 || call.most != 1; };
+    for (const Graph::Call& call : state.calls) {
+      if (!is_repeat(call)) continue;
+      state.jumps.push_back(static_cast<int>(states.size() + added.size()));
+      added.push_back({.calls = {call}});
+    }
+    std::erase_if(state.calls, is_repeat);
+  }
+  states.insert(states.end(), added.begin(), added.end());
+}
 
-Graph build_graph(const std::string& ebnf, std::vector<Terminal> terminals) {
-  const xgrammar::Grammar parsed = xgrammar::GrammarOptimizer::Apply(xgrammar::Grammar::FromEBNF(ebnf));
-  Graph graph{.terminals = std::move(terminals)};
-  std::vector<int> starts;
+// XGrammar's optimizer, less the passes that serve only its own matcher. One of them writes counted repeats out, in a
+// form that is ambiguous above 128; the chart counts repeats itself.
+xgrammar::Grammar parse_to_automata(const std::string& ebnf) {
+  xgrammar::Grammar parsed = xgrammar::Grammar::FromEBNF(ebnf);
   for (int rule = 0; rule < parsed->NumRules(); ++rule) {
     const auto& attributes = parsed->GetRule(rule);
     if (attributes.max_tokens >= 0 || attributes.max_chars >= 0 || attributes.is_lazy || attributes.temperature) {
       reject("it gives a rule an attribute, which cannot be enforced");
     }
+  }
+  xgrammar::ByteStringFuser::Apply(&parsed);
+  xgrammar::RuleInliner::Apply(&parsed);
+  parsed = xgrammar::DeadCodeEliminator::Apply(parsed);
+  parsed->allow_empty_rule_ids = xgrammar::AllowEmptyRuleAnalyzer::Apply(parsed);
+  xgrammar::RepetitionNormalizer::Apply(&parsed);
+  xgrammar::GrammarFSMBuilder::Apply(&parsed);
+  return parsed;
+}
+
+}  // namespace
+
+Graph build_graph(const std::string& ebnf, std::vector<Terminal> terminals) {
+  const xgrammar::Grammar parsed = parse_to_automata(ebnf);
+  Graph graph{.terminals = std::move(terminals)};
+  std::vector<int> starts;
+  for (int rule = 0; rule < parsed->NumRules(); ++rule) {
     const auto& automaton = parsed->per_rule_fsms[rule]->GetFsm();
     const int start = starts.emplace_back(static_cast<int>(graph.states.size()));
     std::vector<int> reached = {automaton.GetStart()};
@@ -88,6 +118,7 @@ Graph build_graph(const std::string& ebnf, std::vector<Terminal> terminals) {
       }
     }
   }
+  isolate_repeats(graph.states);
   const int states = static_cast<int>(graph.states.size());
   for (Graph::State& state : graph.states) {
     for (Graph::Call& call : state.calls)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <string_view>
 #include <unordered_map>
 
 namespace stretto::grammar {
@@ -11,6 +12,32 @@ constexpr size_t kMaxHeldBytes = size_t{128} << 20;  // Beyond this the cache is
 constexpr size_t kEntryBytes = 200;
 constexpr size_t kMaxListedTokens = 512;
 constexpr int kLongestMarker = 32;
+
+// Advances a chart for a walk over the trie. Columns that grow from equal items are made once, so a loop such as [^\n]*
+// costs one lookup for each trie node.
+class ColumnMemo {
+ public:
+  explicit ColumnMemo(Chart& chart) : chart_(chart) {}
+
+  bool step(int& column, uint8_t byte) {
+    const auto [transition, is_new] =
+        transitions_.try_emplace(static_cast<uint64_t>(column) << 8 | byte, Chart::kRejected);
+    if (is_new) {
+      if (const std::span<const Chart::Item> moved = chart_.scan(column, byte); !moved.empty()) {
+        const auto [known, is_new_column] = columns_.try_emplace({moved.begin(), moved.end()});
+        if (is_new_column) known->second = chart_.add_column(moved);
+        transition->second = known->second;
+      }
+    }
+    column = transition->second;
+    return column != Chart::kRejected;
+  }
+
+ private:
+  Chart& chart_;
+  std::unordered_map<uint64_t, int> transitions_;
+  std::map<std::vector<Chart::Item>, int> columns_;
+};
 
 }  // namespace
 
@@ -74,23 +101,9 @@ MaskCache::Verdicts MaskCache::judge_tokens(State start, Step step, Ends ends) c
   return verdicts;
 }
 
-// Columns that grow from equal items are made once, so a loop such as [^\n]* costs one lookup for each trie node.
 MaskCache::Verdicts MaskCache::judge_from_state(Chart& chart, int state) const {
-  std::unordered_map<uint64_t, int> transitions;
-  std::map<std::vector<Chart::Item>, int> columns;
-  const auto step = [&](int& column, uint8_t byte) {
-    const auto [transition, is_new] =
-        transitions.try_emplace(static_cast<uint64_t>(column) << 8 | byte, Chart::kRejected);
-    if (is_new) {
-      if (const std::span<const Chart::Item> moved = chart.scan(column, byte); !moved.empty()) {
-        const auto [known, is_new_column] = columns.try_emplace({moved.begin(), moved.end()});
-        if (is_new_column) known->second = chart.add_column(moved);
-        transition->second = known->second;
-      }
-    }
-    column = transition->second;
-    return column != Chart::kRejected;
-  };
+  ColumnMemo memo(chart);
+  const auto step = [&](int& column, uint8_t byte) { return memo.step(column, byte); };
   const Chart::Item alone{state};
   const int start = chart.add_column({&alone, 1});
   Verdicts verdicts = judge_tokens(start, step, [&](int column) { return chart.is_complete(column); });
@@ -120,14 +133,14 @@ std::shared_ptr<const MaskCache::Verdicts> MaskCache::verdicts_of(Chart& chart, 
   return verdicts_[{number, cursor}] = verdicts;
 }
 
-// The chart is used as a stack: column `column + d` is the state after the first d bytes of `path`.
 void MaskCache::try_subtrees(Chart& chart, int column, std::span<const int> subtrees, std::span<uint32_t> mask) const {
-  std::vector<int> path = {0};
+  ColumnMemo memo(chart);
+  std::vector<int> path = {0};                           // By depth, the trie nodes that lead to the present one,
+  std::vector<int> columns(longest_token_ + 1, column);  // and the column after each.
   const auto enter = [&](int at) {
     const Node& node = trie_[at];
     path.resize(node.depth);
-    chart.drop_after(column + node.depth - 1);
-    if (chart.advance(column + node.depth - 1, node.byte) == Chart::kRejected) return false;
+    if (!memo.step(columns[node.depth] = columns[node.depth - 1], node.byte)) return false;
     path.push_back(at);
     return true;
   };
@@ -161,9 +174,11 @@ void MaskCache::add_allowed(Chart& chart, int column, std::span<const uint64_t> 
     const std::shared_ptr<const Verdicts> verdicts = verdicts_of(chart, item, node_numbers[item.node]);
     for (size_t word = 0; word < verdicts->mask.size(); ++word) mask[word] |= verdicts->mask[word];
     for (const Token token : verdicts->tokens) set_bit(mask, token);
-    open_subtrees.insert(open_subtrees.end(), verdicts->open_subtrees.begin(), verdicts->open_subtrees.end());
+    const auto added =
+        open_subtrees.insert(open_subtrees.end(), verdicts->open_subtrees.begin(), verdicts->open_subtrees.end());
+    std::inplace_merge(open_subtrees.begin(), added, open_subtrees.end());
+    open_subtrees.erase(std::unique(open_subtrees.begin(), open_subtrees.end()), open_subtrees.end());
   }
-  std::ranges::sort(open_subtrees);
   try_subtrees(chart, column, open_subtrees, mask);
 }
 

@@ -20,8 +20,7 @@ namespace {
 
 constexpr size_t kMaxProperties = 1024;
 constexpr int kMaxMultiple = 1024;
-constexpr int kUnrolledRepeats = 128;  // XGrammar writes out up to this many.
-constexpr size_t kMaxSetValues = 8;    // For the items of a set to come in any order, which takes 2^n rules.
+constexpr size_t kMaxSetValues = 8;  // For the items of a set to come in any order, which takes 2^n rules.
 
 // Nothing if no value satisfies the schema.
 using Expression = std::optional<std::string>;
@@ -267,7 +266,6 @@ class SchemaWriter {
   std::string repeats(const std::string& expression, int least, int most) {
     if (most == 0) return "\"\"";
     if (least == 0 && most == kUnbounded) return rules_.add('(' + expression + ")*");
-    rules_.spend_parts(size_t{8} * std::min(most == kUnbounded ? least : most, kUnrolledRepeats));
     return rules_.add(
         strformat("{}{{{},{}}}", rules_.add(expression), least, most == kUnbounded ? "" : std::to_string(most)));
   }
