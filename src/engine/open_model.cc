@@ -15,6 +15,7 @@
 #include "checkpoint/gguf/model.h"
 #include "checkpoint/quantize/quantize.h"
 #include "decode/method.h"
+#include "engine/calibration.h"
 #include "engine/draft_choice.h"
 #include "engine/load_options.h"
 #include "engine/scheduling/memory_plan.h"
@@ -45,6 +46,7 @@ ModelFiles fetch_target(const EngineOptions& options, const FileJudge& judge_fil
   std::string adapter_name = options.adapter;
   std::optional<Checkpoint> adapter;
   if (!adapter_name.empty()) adapter = fetch_checkpoint(adapter_name, adapter_options);
+  if (adapter && adapter->gguf) reject("the adapter {} is in GGUF; give its PEFT or MLX folder", adapter->name);
   const Judge judge = [&](const Checkpoint& small) { judge_files(ModelFiles(small, adapter)); };
   Checkpoint model = fetch(options.model, options.revision, options, judge_files ? judge : nullptr);
 
@@ -127,9 +129,15 @@ bool is_sized_by_files(const ModelFiles& files) {
 // memory.
 LoadedModel measure(const ModelFiles& files, const std::optional<ModelFiles>& draft_files,
                     const EngineOptions& options) {
+  if (wants_calibration(options) && (files.gguf || files.adapter)) {
+    reject("int4-calibrated needs a safetensors checkpoint without an adapter; use int8 or int4");
+  }
   const auto dry_run = [&](std::unique_ptr<Backend> backend, const std::optional<ModelFiles>& drafter) {
     Sources sources(files, drafter, options, WeightDetail::kShapes);
     LoadedModel model = measure_model(std::move(backend), sources.target, sources.drafter.get());
+    if (options.activations == "fp8" && model.totals.fp8_parameters == 0) {
+      reject("activations fp8 needs FP8 weights; add --quantize fp8, or use an FP8 checkpoint");
+    }
     // The CPU packs codes as tightly as their values allow, which a dry run does not see.
     for (const auto& stored : {files.gguf, drafter ? drafter->gguf : nullptr}) {
       if (!stored || model.backend->properties().operand != Element::kF32) continue;
@@ -182,6 +190,7 @@ std::unique_ptr<Backend> check_model(const ModelFiles& files, const std::optiona
 ModelFiles fetch_model(const EngineOptions& options, bool with_weights) {
   check_load_options(options);
   parse_quantization(options.quantize);
+  wants_calibration(options);  // Refuses a calibration text that would not be used.
   if (!options.draft_quantize.empty()) {
     if (options.draft_model.empty()) reject("draft_quantize was given, but no draft_model");
     parse_quantization(options.draft_quantize);
@@ -198,7 +207,9 @@ LoadedModel open_model(const ModelFiles& files, const EngineOptions& options) {
   const std::optional<ModelFiles> draft_files =
       fetch_drafter(files, options, [&](const ModelFiles& small) { check_model(files, small, options); });
   Sources sources(files, draft_files, options, WeightDetail::kValues);
-  return load_model(check_model(files, draft_files, options), sources.target, sources.drafter.get(),
+  std::unique_ptr<Backend> device = check_model(files, draft_files, options);
+  if (wants_calibration(options)) sources.target.weights = open_calibrated_weights(files, options);
+  return load_model(std::move(device), sources.target, sources.drafter.get(),
                     {options.max_context, options.cache_bytes});
 }
 
@@ -245,6 +256,7 @@ void write_quantized_model(const EngineOptions& options, const std::string& fold
   check_load_options(options);
   const std::optional<WeightFormat> format = parse_quantization(options.quantize);
   if (!format) reject("no quantization was given; expected fp8, int8 or int4");
+  const bool calibrated = wants_calibration(options);
   const auto judge = [](const ModelFiles& files) {
     if (files.adapter) reject("an adapter is merged only at load; give it with --adapter and --quantize there");
     if (files.gguf) reject("{} is in GGUF; quantize the model's safetensors checkpoint instead", files.name);
@@ -252,6 +264,7 @@ void write_quantized_model(const EngineOptions& options, const std::string& fold
   };
   const ModelFiles files = fetch_target(options, judge);
   judge(files);
+  if (calibrated) return write_calibrated_model(files, options, folder);
   write_quantized(files.folder, folder, *format, options.on_progress);
 }
 

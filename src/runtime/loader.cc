@@ -31,6 +31,7 @@ WeightTotals Loader::measure(const MatrixSource& source) const {
     for (const WeightView& view : *views) {
       const uint64_t count = static_cast<uint64_t>(view.rows) * view.cols;
       size.parameters += count;
+      if (view.format == WeightFormat::kFp8) size.fp8_parameters += count;
       size.bytes += static_cast<uint64_t>(count * bytes_per_weight(view, backend.properties().operand));
     }
   }
@@ -44,6 +45,7 @@ std::unique_ptr<Matrix> Loader::matrix(const std::string& module, int rows, int 
 std::unique_ptr<Matrix> Loader::matrix(const MatrixSource& source) {
   const WeightTotals size = measure(source);
   totals_.parameters += size.parameters;
+  totals_.fp8_parameters += size.fp8_parameters;
   if (dry_run_) {
     totals_.bytes += size.bytes;
     int outputs = 0;
@@ -60,6 +62,7 @@ std::unique_ptr<ExpertBank> Loader::experts(std::span<const ExpertSource> source
   for (const ExpertSource& expert : sources) {
     for (const WeightTotals size : {measure(expert.gate_up), measure(expert.down)}) {
       totals_.parameters += size.parameters;
+      totals_.fp8_parameters += size.fp8_parameters;
       if (dry_run_) totals_.bytes += size.bytes;
     }
   }

@@ -24,6 +24,7 @@ struct DeviceFloats {
 struct WeightTotals {
   uint64_t parameters = 0;
   uint64_t bytes = 0;
+  uint64_t fp8_parameters = 0;
 };
 
 class Loader {

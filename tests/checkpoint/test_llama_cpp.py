@@ -64,9 +64,14 @@ def convert(monkeypatch, tmp_path):
         for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
             monkeypatch.delitem(sys.modules, name)
     from conversion.base import TextModel
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     # The converter knows a pre-tokenizer by the hash of a published vocabulary.
     monkeypatch.setattr(TextModel, "get_vocab_base_pre", lambda *_: "qwen2")
+    # A family's own tokenizer class would add tokens that the small vocabularies lack.
+    monkeypatch.setattr(
+        AutoTokenizer, "from_pretrained", lambda folder, **_: PreTrainedTokenizerFast.from_pretrained(folder)
+    )
 
     def run(folder, *flags):
         path = tmp_path / f"{folder.name}{len(list(tmp_path.glob('*.gguf')))}.gguf"
@@ -140,7 +145,8 @@ def test_drafters(stretto, convert, models, tmp_path, name):
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2", "starcoder"])
 def test_published_vocabularies(driver, build_dir, tmp_path, name):
     vocabulary = CHECKOUT / "models" / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{vocabulary}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{vocabulary}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [[int(word) for word in line.split()] for line in Path(f"{vocabulary}.out").read_text().splitlines()]
     (tmp_path / "tokenizer.json").write_bytes(driver("tokenizer", vocabulary))
     requests = "".join(json.dumps({"encode": text, "add_special_tokens": False}) + "\n" for text in texts)

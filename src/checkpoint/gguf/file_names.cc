@@ -25,6 +25,12 @@ int count_parts(std::string_view path) {
   return std::ranges::equal(suffix, kSplitSuffix, fits) ? std::stoi(std::string(suffix.substr(10, 5))) : 0;
 }
 
+std::string part_path(std::string_view any_part, int number) {
+  const int count = count_parts(any_part);
+  if (count == 0) return std::string(any_part);
+  return strformat("{}-{:05}-of-{:05}.gguf", any_part.substr(0, any_part.size() - kSplitSuffix.size()), number, count);
+}
+
 std::string stem_of(std::string_view path) { return lower_case(model_name(path)); }
 
 // Whether `word` is in `stem` between separators. Q4_K is not in Q4_K_M, nor F16 in BF16.
@@ -50,7 +56,7 @@ std::vector<std::string> list_models(const FileNames& paths) {
     if (!has_extension(path)) continue;
     const std::string stem = stem_of(path);
     const bool companion = has_word(stem, "mmproj") || stem.starts_with("imatrix") || stem.ends_with(".imatrix");
-    if (!companion && !stem.starts_with('.')) models.insert(parts_of(path).front());
+    if (!companion && !stem.starts_with('.')) models.insert(part_path(path, 1));
   }
   return {models.begin(), models.end()};
 }
@@ -92,11 +98,8 @@ bool is_only_format(const FileNames& paths) {
 }
 
 std::vector<std::string> parts_of(const std::string& path) {
-  const int count = count_parts(path);
-  if (count == 0) return {path};
-  const std::string prefix = path.substr(0, path.size() - kSplitSuffix.size());
-  std::vector<std::string> parts;
-  for (int i = 1; i <= count; ++i) parts.push_back(strformat("{}-{:05}-of-{:05}.gguf", prefix, i, count));
+  std::vector<std::string> parts(std::max(count_parts(path), 1));
+  for (int i = 0; i < std::ssize(parts); ++i) parts[i] = part_path(path, i + 1);
   return parts;
 }
 

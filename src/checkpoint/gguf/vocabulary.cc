@@ -64,11 +64,26 @@ constexpr PreTokenizer kPreTokenizers[] = {
 constexpr std::string_view kEndMarkers[] = {"<|eot_id|>",    "<|eom_id|>", "<|end_of_text|>", "<|im_end|>",
                                             "<|endoftext|>", "<eos>",      "<turn|>",         "<|tool_response>"};
 
+bool is_end_marker(std::string_view token) {
+  return token.starts_with('<') && std::ranges::count(kEndMarkers, token) > 0;
+}
+
+// "<|turn>" or "<turn|>".
+bool is_gemma_marker(std::string_view token) {
+  return token.size() > 4 && token.starts_with('<') && token.ends_with('>') &&
+         (token[1] == '|' || token.ends_with("|>"));
+}
+
 struct Vocabulary {
   explicit Vocabulary(const Header& header) : metadata(header.metadata), tokens(list(header, "tokens")) {
     types = metadata.get("tokenizer.ggml.token_type", std::vector<int>(tokens.size(), kNormal));
     if (types.size() != tokens.size())
       fail("{} has {} token types for {} tokens", metadata.name(), types.size(), tokens.size());
+    // Converters often fail to mark these, and demote Gemma's markers of thoughts and tool calls on purpose.
+    const bool gemma = metadata.get<std::string>("tokenizer.ggml.model", "") == "gemma4";
+    for (size_t id = 0; id < tokens.size(); ++id) {
+      if (is_end_marker(tokens[id]) || (gemma && is_gemma_marker(tokens[id]))) types[id] = kControl;
+    }
   }
 
   static std::span<const std::string_view> list(const Header& header, std::string_view name) {
@@ -227,8 +242,7 @@ std::string make_tokenizer_json(const Model& model) {
     append_quoted(bpe, text);
     bpe += ':' + std::to_string(id);
     if (!vocabulary.is_added(id)) continue;
-    // The converter demotes Gemma's markers of thoughts and tool calls, which were special tokens.
-    const bool special = vocabulary.types[id] != kUserDefined || (kind == "gemma4" && text.find('|') != text.npos);
+    const bool special = vocabulary.types[id] != kUserDefined;
     file["added_tokens"].push_back({{"id", id}, {"content", text}, {"special", special}, {"normalized", false}});
   }
   bpe += R"(},"merges":[)";
@@ -262,8 +276,9 @@ Config make_generation_config(const Model& model) {
     if (const std::optional<int> id = vocabulary.special(role)) ends.push_back(*id);
   }
   for (int id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    const bool marker = vocabulary.is_added(id) && std::ranges::count(kEndMarkers, vocabulary.tokens[id]) > 0;
-    if (marker && std::ranges::count(ends, id) == 0 && ends.size() < 2 * std::size(kEndMarkers)) ends.push_back(id);
+    // Each text counts once, so that the list stays short whatever the file holds.
+    const auto has_same_text = [&](int end) { return vocabulary.tokens[end] == vocabulary.tokens[id]; };
+    if (is_end_marker(vocabulary.tokens[id]) && std::ranges::none_of(ends, has_same_text)) ends.push_back(id);
   }
   Json config = {{"eos_token_id", ends}};
   for (const auto& [key, name] : {std::pair("general.sampling.temp", "temperature"),
