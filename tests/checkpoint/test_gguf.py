@@ -107,6 +107,20 @@ def test_types_that_take_their_files_size_on_the_cpu(stretto, models, tmp_path, 
     assert stretto.info(model)["weight_bytes"] == pytest.approx(stored, rel=0.01)
 
 
+def test_a_users_template_replaces_the_files(stretto, models, tmp_path):
+    (tmp_path / "own.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    model = convert_qwen3(models / "qwen3", tmp_path / "m.gguf")
+    requests = [CHAT | {"max_tokens": 5}, {"prompt": "<s>" + CHAT["messages"][0]["content"], "max_tokens": 5}]
+    chat, plain = stretto.results(model, requests, "--chat-template", tmp_path / "own.jinja")
+    assert chat["prompt_token_ids"] == plain["prompt_token_ids"]
+
+
+def test_a_plain_model_drafts(stretto, models, tmp_path, original):
+    drafter = convert_qwen3(models / "qwen3", tmp_path / "m.gguf", "Q4_0")
+    [result] = stretto.results(models / "qwen3", [CHAT | {"draft_policy": "fixed"}], "--draft-model", drafter)
+    assert reply(result) == original and result["stats"]["draft_n_accepted"] > 0
+
+
 def test_sampling_defaults_come_from_the_file(stretto, models, tmp_path):
     model = convert_qwen3(models / "qwen3", tmp_path / "m.gguf", extra={"general.sampling.temp": 4.0})
     request = {"messages": CHAT["messages"], "seed": 3, "max_tokens": 20}

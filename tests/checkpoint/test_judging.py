@@ -49,6 +49,7 @@ def assert_refused(stretto, hub, message, model=REPOSITORY, *flags):
         ({"quantization_config": {"quant_method": "awq"}}, {}, ["--quantize", "int4"], "already quantized"),
         ({}, {"tokenizer.json": b'{"model": {"type": "Unigram"}}'}, [], "Unigram"),
         ({}, {"tokenizer.json": None}, [], "tokenizer.json"),
+        ({}, {}, ["--draft-quantize", "int8"], "no draft_model"),
         ({}, {}, ["--max-context", 1_000_000], "the model's context"),
     ],
 )

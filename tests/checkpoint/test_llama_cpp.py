@@ -5,6 +5,7 @@ STRETTO_LLAMA_CPP names a checkout of llama.cpp. Its converter also needs the se
 
 import json
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -64,6 +65,7 @@ def convert(monkeypatch, tmp_path):
         for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
             monkeypatch.delitem(sys.modules, name)
     from conversion.base import TextModel
+    from conversion.qwen import Qwen3_5TextModel
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     # The converter knows a pre-tokenizer by the hash of a published vocabulary.
@@ -74,6 +76,7 @@ def convert(monkeypatch, tmp_path):
     )
 
     def run(folder, *flags):
+        Qwen3_5TextModel.no_mtp = Qwen3_5TextModel.mtp_only = False  # An earlier run leaves its flags there.
         path = tmp_path / f"{folder.name}{len(list(tmp_path.glob('*.gguf')))}.gguf"
         monkeypatch.setattr(
             sys, "argv", [*map(str, ["convert", folder, "--outtype", "f32", "--outfile", path, *flags])]
@@ -88,7 +91,9 @@ def assert_same(stretto, original, converted, flags=(), converted_flags=(), **op
     request = CHAT | {"max_tokens": 60, "draft_policy": "fixed"} | options
     [theirs] = stretto.results(original, [request], *flags)
     [ours] = stretto.results(converted, [request], *converted_flags)
-    assert (ours["token_ids"], ours["text"]) == (theirs["token_ids"], theirs["text"])
+    assert ours["token_ids"] == theirs["token_ids"]
+    # The converter does not mark the small Gemma vocabulary's spare tokens as special.
+    assert re.sub(r"<unused\d+>", "", ours["text"]) == theirs["text"]
     # Only RoPE's factors and Qwen3.5's decay rates are rounded on the way.
     assert ours["logprobs"] == pytest.approx(theirs["logprobs"], abs=1e-4)
     for key in ("method", "draft_n_accepted"):
