@@ -70,7 +70,7 @@ class ConfigBuilder {
       fail("{}: {} must have an entry for each of {} layers", metadata_.name(), key(name), layers_);
     }
     std::vector<bool> result(layers_);
-    for (int i = 0; i < layers_; ++i) result[i] = list[i] == true || list[i] == 1;
+    for (int i = 0; i < layers_; ++i) result[i] = list[i].is_boolean() ? list[i].get<bool>() : list[i] == 1;
     return result;
   }
 
