@@ -22,8 +22,8 @@ struct ImageSize {
 // Holds a 200-megapixel photograph.
 inline constexpr int64_t kMaxImagePixels = int64_t{1} << 28;
 
-// Reads a PNG or a JPEG, turns it as its EXIF orientation says and lays any transparency over white. Rejects other
-// formats, damaged files, and more than kMaxImagePixels.
+// Reads a PNG, JPEG, WebP or GIF, turns it as its EXIF orientation says and lays any transparency over white. Rejects
+// other formats, damaged files, and more than kMaxImagePixels.
 Image decode_image(std::span<const std::byte> file);
 
 // Equals Pillow 13's bicubic resize, bit for bit.

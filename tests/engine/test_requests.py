@@ -129,7 +129,7 @@ REFUSALS = {
     ],
     "nemotron": [
         ({"generation_mode": "fast"}, "one of ar, linear_speculative, diffusion"),
-        ({"block_length": 33}, "at most 32"),
+        ({"block_length": 65}, "at most 64"),
         ({"threshold": 0.5}, "threshold applies only to"),
         ({"generation_mode": "diffusion", "threshold": 1.1}, "threshold is 1.1"),
         ({"generation_mode": "diffusion", "presence_penalty": 1}, "presence_penalty applies only to"),

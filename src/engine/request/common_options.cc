@@ -76,7 +76,7 @@ constexpr Option kCommon[] = {
   {"max_tokens", kInteger, "up to the context", kFromZero, kAll,
    "The longest reply, stop token included. 0 only scores the prompt if prompt_logprobs is set; otherwise, for "
    "DiffusionGemma, it is the checkpoint's.", set_max_tokens},
-  {"stop", kStrings, "", {}, kAll, "Text that ends the reply, and is left out of it.", set_stop},
+  {"stop", kStrings, "", {}, kAll, "Text that ends the answer, and is left out of it. At most 64 strings.", set_stop},
   {"stop_token_ids", kJson, "", {}, kAll, "Tokens that end the reply, besides the checkpoint's.",
    [](Request& r, Value v) { r.extra_stop_tokens = v.tokens(); }},
   {"ignore_eos", kBoolean, "false", {}, kAll, "Go on past the checkpoint's stop tokens and stop strings.",
