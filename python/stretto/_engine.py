@@ -148,7 +148,7 @@ def load(
     prefix_cache: bool | None = None,
     kv_cache: Literal["auto", "f32", "f16", "bf16", "fp8"] | None = None,
     activations: Literal["auto", "fp8"] | None = None,
-    draft_quantize: Literal["none", "fp8", "int8", "int4", "int4-calibrated"] | None = None,
+    draft_quantize: Literal["none", "fp8", "int8", "int4"] | None = None,
     calibration: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
     chat_template: str | os.PathLike[str] | None = None,

@@ -42,6 +42,11 @@ void check(const BenchOptions& options) {
   if (!options.shape.empty() && !(options.engine.draft_model.empty() && options.engine.revision.empty())) {
     reject("a draft model or a revision applies only to a model");
   }
+  const EngineOptions& engine = options.engine;
+  const bool needs_files = engine.quantize == "int4-calibrated" || !engine.calibration.empty() ||
+                           !engine.adapter.empty() || !engine.draft_quantize.empty();
+  if (!options.shape.empty() && needs_files)
+    reject("calibration, an adapter or draft_quantize applies only to a model");
   if (!options.shape.empty() && wants(options.sections, "methods")) {
     reject("the section 'methods' needs a model: random weights give no real text");
   }
