@@ -26,7 +26,15 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Any
     tools: Any
     tool_choice: Any
+    parallel_tool_calls: bool | None
     response_format: Any
+    regex: str | None
+    choice: Any
+    grammar: str | None
+    structured_outputs: Any
+    min_tokens: int | None
+    thinking_budget: int | None
+    continue_final_message: bool | None
     trust_control_tokens: bool | None
     add_special_tokens: bool | None
     max_soft_tokens: int | None
