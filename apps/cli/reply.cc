@@ -83,7 +83,9 @@ void follow(Generation& generation, const std::function<void(const Event*)>& on_
 
 void print_figures(const Engine& engine, const Result& result) {
   const auto figure = std::bind_front(statistic, std::cref(result));
-  std::vector<std::string> notes;
+  const std::string& device = engine.info().device;  // Its details, in brackets, are left to `stretto info`.
+  std::vector<std::string> notes = {device.substr(0, device.find(" (")),
+                                    strformat("prompt {:.2f} s", figure("prompt_time"))};
   if (const auto method = result.stats.find("method"); method != result.stats.end()) {
     notes.push_back(std::get<std::string>(method->second));
   }
@@ -95,9 +97,8 @@ void print_figures(const Engine& engine, const Result& result) {
     notes.push_back(strformat("ended by: {}", to_string(result.finish_reason)));
   }
   const std::string line =
-      strformat("{:.0f} tokens, {:.2f} per pass, {:.1f} per second ({}; prompt of {:.0f} in {:.2f} s; {})\n",
-                figure("generation_tokens"), figure("tokens_per_pass"), figure("generation_tps"), join(notes, ", "),
-                figure("prompt_tokens"), figure("prompt_time"), engine.info().device);
+      strformat("{:.0f} tokens, {:.2f} per pass, {:.1f} per second ({})\n", figure("generation_tokens"),
+                figure("tokens_per_pass"), figure("generation_tps"), join(notes, ", "));
   Output::messages().write_text(line, Ink::kDim);
 }
 

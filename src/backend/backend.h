@@ -19,12 +19,14 @@ namespace stretto {
 
 // What the layers above may know of a device.
 struct DeviceProperties {
-  std::string description;          // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
-  Element operand = Element::kF32;  // The type that matmuls read.
-  int prefill_rows = 0;             // The rows in a pass at which its matmuls are about as efficient as they get.
-  int mixed_prefill_rows = 0;       // The rows of prefill that a decoding pass takes on for a few times its own cost.
-  int parallel = 0;                 // The decoding requests beyond which a pass gives hardly more tokens a second.
-  double cache_share = 0;           // How much of the memory that is free after loading the KV cache may take.
+  std::string description;           // "NVIDIA H100 80GB HBM3", "CPU (AVX2, 8 threads)".
+  Element operand = Element::kF32;   // The type that matmuls read.
+  int prefill_rows = 0;              // The rows in a pass at which its matmuls are about as efficient as they get.
+  int mixed_prefill_rows = 0;        // The rows of prefill that a decoding pass takes on for a few times its own cost.
+  int parallel = 0;                  // The decoding requests beyond which a pass gives hardly more tokens a second.
+  double cache_share = 0;            // How much of the memory that is free after loading the KV cache may take.
+  bool host_memory = false;          // Whether its buffers are the process's own memory.
+  bool packs_codes_tightly = false;  // Whether it stores a quantized matrix in as few bits as its values allow.
 };
 
 // One device. Ops run in the order of their calls, but may run as late as `submit`; host memory passed to a call is

@@ -100,7 +100,7 @@ void Session::clear() {
   MemoryUse& memory = rig_.results.memory;
   for (const auto& job : jobs_) memory.cache = std::max(memory.cache, job->peak_cache_bytes);
   // A GPU gives no memory back while a scheduler lives, so what it holds now is its peak.
-  const bool on_gpu = rig_.meter.properties().operand == Element::kBf16;
+  const bool on_gpu = !rig_.meter.properties().host_memory;
   const size_t total =
       on_gpu ? rig_.free_bytes - std::min(rig_.free_bytes, rig_.meter.available_bytes()) : peak_resident_bytes();
   memory.total = std::max(memory.total, total);

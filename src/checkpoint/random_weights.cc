@@ -23,7 +23,7 @@ float normal(uint64_t key) {
   return (static_cast<float>(sum) / 0xFFFF - 2) * std::sqrt(3.0F);
 }
 
-// How a format stores N(0, kDeviation) with the same scale and bias in every group.
+// How a format stores N(0, kDeviation) with the same scale, and nearly the same bias, in every group.
 struct Encoding {
   int group_size = 0;  // 0 where there are no groups within a row.
   FloatType scale_type = FloatType::kBf16;
@@ -71,7 +71,10 @@ struct Pool {
     if (!is_quantized(format)) return;
     const bool one_byte = encoding.scale_type == FloatType::kE4m3;
     scales.assign(words / 4, one_byte ? to_e4m3(encoding.scale) * 0x101 : to_bf16(encoding.scale));
-    if (encoding.bias != 0) biases.assign(words / 4, to_bf16(encoding.bias));
+    if (encoding.bias == 0) return;
+    // Neighbouring groups differ in the last bit. A back end may drop biases that are one multiple of their scales, and
+    // would then read fewer bytes for these weights than for trained ones.
+    for (size_t group = 0; group < words / 4; ++group) biases.push_back(to_bf16(encoding.bias) + (group + 1) % 3 - 1);
   }
 
   std::vector<uint32_t> values;

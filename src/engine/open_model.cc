@@ -138,9 +138,9 @@ LoadedModel measure(const ModelFiles& files, const std::optional<ModelFiles>& dr
     if (options.activations == "fp8" && model.totals.fp8_parameters == 0) {
       reject("activations fp8 needs FP8 weights; add --quantize fp8, or use an FP8 checkpoint");
     }
-    // The CPU packs codes as tightly as their values allow, which a dry run does not see.
+    // A back end may pack codes as tightly as their values allow, which a dry run does not see.
     for (const auto& stored : {files.gguf, drafter ? drafter->gguf : nullptr}) {
-      if (!stored || model.backend->properties().operand != Element::kF32) continue;
+      if (!stored || !model.backend->properties().packs_codes_tightly) continue;
       model.totals.bytes -= std::min(model.totals.bytes, stored->redundant_bytes());
     }
     return model;

@@ -19,7 +19,7 @@ def test_the_model_and_the_prompt_are_plain_arguments(stretto, models):
     qwen3 = models / "qwen3"
     done = stretto("generate", qwen3, COUNT, "--threads", 1, "--device", "cpu")
     assert done.stdout == COUNTED
-    assert re.search(r"prompt of \d+ in [\d.]+ s; CPU", done.stderr)
+    assert re.search(r"\(CPU, prompt [\d.]+ s, ", done.stderr)
     assert stretto("generate", COUNT, "-m", qwen3, "--threads", 1).stdout == COUNTED
     assert "unexpected argument 'more'" in stretto("generate", qwen3, COUNT, "more", status=2).stderr
     assert "unexpected argument 'other'" in stretto("chat", "-m", qwen3, "other", status=2).stderr

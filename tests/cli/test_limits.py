@@ -61,12 +61,14 @@ def test_deep_and_repetitive_requests(batch):
         deep = {"type": "array", "items": deep}
     use = {"$ref": "#/$defs/long", "type": "array"}
     repetitive = {"$defs": {"long": {"const": ["x" * 1000] * 100}}, "anyOf": [use] * 5000}
-    nested, schema, repeated, good = errors(
-        batch(['{"id":' + "[" * 10**6, with_schema(deep), with_schema(repetitive), HELLO])
-    )
+    # Equal uses share their rules, and unequal ones cannot.
+    varied = repetitive | {"anyOf": [use | {"maxItems": 100 + i} for i in range(5000)]}
+    schemas = map(with_schema, (deep, repetitive, varied))
+    nested, schema, repeated, large, good = errors(batch(['{"id":' + "[" * 10**6, *schemas, HELLO]))
     assert "nested deeper than 128" in nested
     assert "64" in schema
-    assert "50000" in repeated
+    assert repeated is None
+    assert "the schema is too large" in large
     assert good is None
 
 

@@ -34,7 +34,7 @@ def test_the_live_view_leaves_the_final_text(command, generate, model, width):
 
 @pytest.mark.parametrize("model", DIFFUSION)
 def test_ctrl_c_erases_the_draft_and_restores_the_terminal(command, roomy, model):
-    with Terminal(command("generate", "-p", STORY, *ENDLESS, *DIFFUSION[model], model=roomy(model)), 100) as terminal:
+    with Terminal(command("generate", "-p", STORY, *ENDLESS, *DIFFUSION[model], model=roomy(model)), 160) as terminal:
         terminal.wait_for(lambda: terminal.lines[-1].startswith("step "))
         terminal.type("\x03")
         assert terminal.wait() == -signal.SIGINT
@@ -57,7 +57,7 @@ def test_the_live_view_can_be_off(command, flags, term):
 def test_reasoning_is_dimmed_and_a_model_cannot_write_an_escape(command, run, scripted, name):
     model, flags = scripted(name, "<think>", "Hm\x1b[2J", "</think>", "Yes\r\x1b]0;title\x07")
     line = command("generate", "-p", "Hi", *flags, model=model)
-    with Terminal(line, 120) as terminal:
+    with Terminal(line, 160) as terminal:
         assert terminal.wait() == 0
         assert terminal.lines[:2] == ["Hm␛[2J", "Yes␍␛]0;title␇"]
         assert terminal.text_in("brightblack") == terminal.lines[0] + terminal.lines[2]
@@ -99,7 +99,7 @@ def test_chat_takes_several_lines_as_one_message(command):
 
 
 def test_chat_outlives_ctrl_c_and_errors(command, roomy):
-    with Terminal(command("chat", *ENDLESS, model=roomy("qwen3")), 120) as terminal:
+    with Terminal(command("chat", *ENDLESS, model=roomy("qwen3")), 160) as terminal:
         prompts(terminal, 1)
         terminal.type(STORY + "\r")
         terminal.wait_for(lambda: "left" in terminal.text)

@@ -58,12 +58,13 @@ TEST_P(DraftingTest, RejectionAtAnyOffsetChangesNoBit) {
 
 TEST_P(SchedulerTest, PreemptionChangesNoBitAndLosesNoPage) {
   // Room for three requests as admission counts them, and not for three at their full length.
-  constexpr int kTokens = 520;
+  // A GPU's pages are half as large, so its replies must be twice as long to outgrow the same room.
+  const int tokens = device->properties().host_memory ? 520 : 1040;
   Jobs jobs;
   std::vector<Output> truths;
   for (int seed = 0; seed < 3; ++seed) {
-    jobs.push_back(job(seed, 20, kTokens));
-    truths.push_back(alone(job(seed, 20, kTokens, 0, /*drafts=*/false)));
+    jobs.push_back(job(seed, 20, tokens));
+    truths.push_back(alone(job(seed, 20, tokens, 0, /*drafts=*/false)));
   }
   model.memory.cache_bytes = 3 * Scheduler(model, {}).expected_bytes(*jobs[0]);
   Scheduler scheduler(model, {.parallel = 3, .prefix_cache = true});

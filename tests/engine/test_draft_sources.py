@@ -135,7 +135,8 @@ def test_a_prediction_finds_its_place_again_after_edits(batch, model, draft):
     request = chat(STORY, max_tokens=200)
     (plain,) = batch(model, [request | {"draft_kind": "none"}], draft=draft)
     tokens = len(plain["token_ids"])
-    ways = [FIXED | {"draft_block_size": 32}, {}]
+    # Qwen3.5's own head is right for whole blocks, and would take the rounds that the counts below are about.
+    ways = [FIXED | {"draft_block_size": 32} | ({"draft_kind": "none"} if model == "qwen3.5" else {}), {}]
     requests = [request | way | {"prediction": text} for way in ways for text in edits(plain["text"])]
     results = batch(model, requests, "--no-prefix-cache", draft=draft)
     assert outputs(results) == outputs([plain]) * len(requests)

@@ -32,13 +32,15 @@ def mlx_vlm_tensors(module, up, down):
     return {f"{module}.A": down.T, f"{module}.B": up.T}
 
 
-def train(checkpoint, modules, layout=peft_tensors, scale=SCALE):
+def train(checkpoint, modules, layout=peft_tensors, scale=SCALE, exact=False):
     """Adds a random update to each of the checkpoint's modules, and returns the adapter's tensors."""
     random, tensors = np.random.default_rng(0), {}
     for module in modules:
         weight = checkpoint.tensors[module + ".weight"]
         *stack, rows, cols = weight.shape
         up, down = (random.normal(0, 0.04, (*stack, *s)).astype(np.float32) for s in ((rows, RANK), (RANK, cols)))
+        if exact:  # Multiples of 1/64 give the same sums in any order.
+            up, down = np.round(up * 64) / 64, np.round(down * 64) / 64
         checkpoint.tensors[module + ".weight"] = weight + scale * up @ down
         tensors |= layout(module, up, down)
     return tensors
@@ -104,8 +106,9 @@ def test_every_linear_layer(copy, adapter, check, name, config, layout, scale):
 
 
 def test_the_adapter_is_merged_before_quantizing(copy, adapter, check):
+    """The update is exact, since quantizing turns a difference in the last bit into a whole step."""
     merged = copy("qwen3")
-    folder = adapter(PEFT, train(merged, linear_layers(merged)))
+    folder = adapter(PEFT, train(merged, linear_layers(merged), exact=True))
     check(copy("qwen3").write(), folder, merged.write(), "--quantize", "int4")
 
 

@@ -54,7 +54,9 @@ DeviceProperties describe(const Machine& machine) {
           .prefill_rows = 512,
           .mixed_prefill_rows = 32,
           .parallel = 16,
-          .cache_share = 0.6};
+          .cache_share = 0.6,
+          .host_memory = true,
+          .packs_codes_tightly = true};
 }
 
 // Every op has run by the time that its call returns.

@@ -119,12 +119,12 @@ int read_context_length(const Config& config, int fallback) {
 
 double read_rope_theta(const Config& config, const Config& parameters, double fallback) {
   const double theta = parameters.get("rope_theta", config.get("rope_theta", fallback));
+  if (theta <= 1) fail("{}: rope_theta is {}, but must be more than 1", config.name(), theta);
   if (const double outer = config.get("rope_theta", theta);
       outer != theta && parameters.name().ends_with(": rope_parameters")) {
     warn_once(
         strformat("{} has rope_theta {}, but rope_parameters has {}, which is used", config.name(), outer, theta));
   }
-  if (theta <= 1) fail("{}: rope_theta is {}, but must be more than 1", config.name(), theta);
   return theta;
 }
 
