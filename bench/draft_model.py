@@ -153,8 +153,8 @@ def time_llama(arguments: argparse.Namespace) -> Rates:
     rates: Rates = {}
     for setting in arguments.draft_lengths:
         length, _, confidence = setting.partition("@")
-        drafting = ("--spec-type", "draft-simple", "--model-draft", q8_0_file(arguments, DRAFTER))
-        drafting += ("--device-draft", "none", "--spec-draft-n-max", length, "--spec-draft-p-min", confidence or "0")
+        drafting = ["--spec-type", "draft-simple", "--model-draft", str(q8_0_file(arguments, DRAFTER))]
+        drafting += ["--device-draft", "none", "--spec-draft-n-max", length, "--spec-draft-p-min", confidence or "0"]
         options = {"n_predict": arguments.tokens if int(length) else arguments.plain_tokens, "temperature": 0}
         with llama_server(arguments, *(drafting if int(length) else ())) as post:
             timings = {i: post({"prompt": templated(PROMPTS[i]), **options})["timings"] for i in arguments.prompts}

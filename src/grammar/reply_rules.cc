@@ -125,7 +125,8 @@ class ReplyWriter {
   // With its markers. It also sets `body_`.
   std::string one_call() {
     std::vector<const Json*> tools = constraint_.tools;
-    std::ranges::stable_partition(tools, is_strict);  // They get the first claim on the limit of work.
+    // Strict tools get the first claim on the limit of work.
+    std::stable_partition(tools.begin(), tools.end(), is_strict);
     std::vector<std::string> options;
     for (const Json* tool : tools) {
       if (const std::optional<std::string> option = call_of(*tool)) options.push_back(rules_.add(*option));

@@ -58,8 +58,10 @@ TEST_P(DraftingTest, RejectionAtAnyOffsetChangesNoBit) {
 
 TEST_P(SchedulerTest, PreemptionChangesNoBitAndLosesNoPage) {
   // Room for three requests as admission counts them, and not for three at their full length.
-  // A GPU's pages are half as large, so its replies must be twice as long to outgrow the same room.
-  const int tokens = device->properties().host_memory ? 520 : 1040;
+  // On a GPU, most of the room of Gemma and its assistant is sliding windows, which only longer replies outgrow.
+  const auto& [device_name, pair] = GetParam();
+  const int tokens =
+      std::string_view(device_name) == "cuda" && std::string_view(pair.drafter) == "gemma4-assistant" ? 1040 : 520;
   Jobs jobs;
   std::vector<Output> truths;
   for (int seed = 0; seed < 3; ++seed) {

@@ -103,9 +103,8 @@ class BlockDecoder final : public Decoder {
   }
 
   void show() {
-    std::vector<DraftCell> cells;
-    for (int row = 0; row < block_->size(); ++row)
-      cells.push_back({block_->picks()[row].token, !block_->is_masked(row)});
+    std::vector<DraftCell> cells(block_->size());
+    for (int row = 0; row < block_->size(); ++row) cells[row] = {block_->picks()[row].token, !block_->is_masked(row)};
     sequence_.show(cells, block_->step(), std::max(block_->step(), block_->most_steps()));
   }
 

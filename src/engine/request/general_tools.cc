@@ -58,6 +58,7 @@ Json write_tools_as_text(Json messages, const Json& tools) {
       message.erase("tool_calls");
     }
     const bool is_result = message["role"] == "tool";
+    const bool is_last_result = is_result && (&message == &messages.back() || (&message)[1]["role"] != "tool");
     if (is_result) {
       if (!after_result) written.push_back({{"role", "user"}, {"content", "The tools returned:"}});
       append_content(written.back()["content"], message["content"]);
@@ -65,7 +66,7 @@ Json write_tools_as_text(Json messages, const Json& tools) {
       written.push_back(std::move(message));
     }
     after_result = is_result;
-    if (is_result && (&message == &messages.back() || (&message)[1]["role"] != "tool")) {
+    if (is_last_result) {
       append_content(written.back()["content"], "Use this to answer my question in plain words.");
     }
   }

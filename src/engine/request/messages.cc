@@ -201,7 +201,9 @@ TemplateTraits TemplateTraits::probe(const ChatTemplate& chat_template) {
 
 void append_content(Json& content, const Json& more) {
   if (content.is_string() && more.is_string()) {
-    content.get_ref<std::string&>() += (content == "" || more == "" ? "" : "\n\n") + more.get<std::string>();
+    auto& text = content.get_ref<std::string&>();
+    const auto& addition = more.get_ref<const std::string&>();
+    text += (text.empty() || addition.empty() ? "" : "\n\n") + addition;
     return;
   }
   content = as_parts(content);

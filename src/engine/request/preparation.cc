@@ -12,8 +12,9 @@ namespace stretto {
 namespace {
 
 bool continues_answer(const PromptInput& input) {
-  return input.continue_final_message && !member(input.messages->back(), "content").empty() &&
-         member(input.messages->back(), "content") != "";
+  if (!input.continue_final_message) return false;
+  const Json& content = member(input.messages->back(), "content");
+  return content.is_string() ? !content.get_ref<const std::string&>().empty() : !content.empty();
 }
 
 // Free text may open a thought wherever the parser would see one. An answer that has rules may if thinking is on, and

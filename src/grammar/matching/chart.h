@@ -21,7 +21,7 @@ class Chart {
     int repeats = 0;  // Of the state's call.
     Cursor cursor;    // Within a terminal.
 
-    auto operator<=>(const Item&) const = default;
+    auto operator<=>(const Item&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0 is no pointer.
   };
 
   // The graph must outlive the chart.

@@ -98,7 +98,7 @@ bool Terminal::take(Cursor& cursor, char32_t c) const {
 }
 
 bool Terminal::begin_char(Cursor& cursor, uint8_t byte) const {
-  if (form_.closer != 0 && byte == form_.closer) {
+  if (form_.closer != 0 && byte == static_cast<uint8_t>(form_.closer)) {
     const bool may_end = cursor.least == 0 && dfa_->accepting[cursor.state];
     cursor = {.phase = kClosed};
     return may_end;

@@ -36,7 +36,7 @@ struct Cursor {
   uint8_t phase = 0;
   uint8_t left = 0;  // The bytes or hex digits that the character still lacks.
 
-  auto operator<=>(const Cursor&) const = default;
+  auto operator<=>(const Cursor&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0 is no pointer.
 };
 
 class Terminal {

@@ -80,8 +80,8 @@ Terms::Term Terms::text(std::string_view utf8) {
 
 Terms::Term Terms::bytes(std::string_view bytes) {
   Term term = kEmpty;
-  for (auto at = bytes.rbegin(); at != bytes.rend(); ++at) {
-    const auto byte = static_cast<unsigned char>(*at);
+  for (size_t i = bytes.size(); i-- > 0;) {
+    const auto byte = static_cast<unsigned char>(bytes[i]);
     term = concat(chars({{byte, byte}}), term);
   }
   return term;
@@ -94,9 +94,10 @@ Terms::Term Terms::concat(Term first, Term second) {
   std::vector<Term> heads;
   for (; nodes_[first].kind == kConcat; first = nodes_[first].parts[1]) heads.push_back(nodes_[first].parts[0]);
   if (first != kEmpty) heads.push_back(first);
-  for (auto head = heads.rbegin(); head != heads.rend(); ++head) {
-    if (second == kAnything && nodes_[*head].nullable) continue;
-    second = add(kConcat, {*head, second}, nodes_[*head].nullable && nodes_[second].nullable);
+  for (size_t i = heads.size(); i-- > 0;) {
+    const Term head = heads[i];
+    if (second == kAnything && nodes_[head].nullable) continue;
+    second = add(kConcat, {head, second}, nodes_[head].nullable && nodes_[second].nullable);
   }
   return second;
 }

@@ -230,9 +230,7 @@ class Parser {
     }
     if (!std::ranges::all_of(sequence.parts, &Part::is_plain)) return sequence;
     Term term = Terms::kEmpty;
-    for (auto part = sequence.parts.rbegin(); part != sequence.parts.rend(); ++part) {
-      term = terms_.concat(part->term, term);
-    }
+    for (size_t i = sequence.parts.size(); i-- > 0;) term = terms_.concat(sequence.parts[i].term, term);
     return {.term = term};
   }
 

@@ -44,7 +44,7 @@ struct Branching {
   std::string_view keyword;
   std::string_view key;
 
-  auto operator<=>(const Branching&) const = default;
+  auto operator<=>(const Branching&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0 is no pointer.
 };
 
 struct Counts {
@@ -61,7 +61,7 @@ struct Demands {
   // The values that an `enum` or `const` lists, if there is one. Other keywords may rule some of them out.
   std::optional<std::vector<const Json*>> listed_values() const;
 
-  auto operator<=>(const Demands&) const = default;
+  auto operator<=>(const Demands&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0 is no pointer.
 
   unsigned types = kAnyType;
   unsigned implied_types = 0;         // Those that the keywords are about.

@@ -39,7 +39,7 @@ struct Prefix {
   std::array<int, 2> order = {};  // Against the least and the greatest magnitude: -1, 0 or 1.
   int remainder = 0;
 
-  auto operator<=>(const Prefix&) const = default;
+  auto operator<=>(const Prefix&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0 is no pointer.
 };
 
 class RangeAutomaton {

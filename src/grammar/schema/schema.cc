@@ -144,7 +144,7 @@ class SchemaWriter {
 
   Expression spell(const Json& listed, const Strings& strings) {
     if (listed.is_string()) {
-      const Expression spelled = strings.exactly(listed.get_ref<const std::string&>());
+      Expression spelled = strings.exactly(listed.get_ref<const std::string&>());
       if (!spelled) reader_.cannot_enforce("enum or const has a string that this model's tool calls cannot spell");
       return spelled;
     }
@@ -246,16 +246,17 @@ class SchemaWriter {
     const int last = counts.most != kUnbounded ? std::min(counts.most, listed) : std::max(counts.least, 1);
     std::vector<Expression> rest(last + 1);
     for (int count = 0; count <= last; ++count) rest[count] = object_end(unlisted, count, counts);
-    for (auto member = members->rbegin(); member != members->rend(); ++member) {
+    for (size_t i = members->size(); i-- > 0;) {
+      const auto& member = (*members)[i];
       const std::string pair =
-          rules_.add(strformat(R"({0} {1} ":" {1} {2} {1})", spell_key(member->name), space_, member->value));
+          rules_.add(strformat(R"({0} {1} ":" {1} {2} {1})", spell_key(member.name), space_, member.value));
       for (int count = 0; count <= last; ++count) {
         rules_.spend_parts(1);
         std::vector<std::string> options;
         if (const Expression& after = rest[std::min(count + 1, last)]; after && count < counts.most) {
           options.push_back(strformat("{}{} {}", count > 0 ? R"("," )" + space_ + ' ' : "", pair, *after));
         }
-        if (!member->required && rest[count]) options.push_back(*rest[count]);
+        if (!member.required && rest[count]) options.push_back(*rest[count]);
         rest[count] = options.empty() ? Expression() : rules_.add(choice(options));
       }
     }
@@ -345,7 +346,7 @@ class SchemaWriter {
       if (const auto pattern = format_pattern(format->get<std::string>())) formatted.patterns.push_back(*pattern);
     }
     if (Expression both = strings.meeting(formatted)) return both;
-    const Expression unformatted = strings.meeting(text);
+    Expression unformatted = strings.meeting(text);
     if (!unformatted) return empty("no string matches its pattern within minLength and maxLength");
     reader_.cannot_enforce("format cannot be enforced beside this pattern or length");
     return unformatted;

@@ -50,7 +50,7 @@ std::optional<std::string> Strings::meeting(const StringDemands& demands) const 
   }
   const char closer = quote_.size() == 1 ? quote_[0] : '\0';
   const Encoding encoding = quoting_ == Quoting::kJson ? Encoding::kJson : Encoding::kUtf8;
-  const std::optional<std::string> content = rules_.terminal(language, {encoding, closer, demands.least, demands.most});
+  std::optional<std::string> content = rules_.terminal(language, {encoding, closer, demands.least, demands.most});
   if (!content || quote_.empty()) return content;
   return literal(quote_) + ' ' + *content + (closer != 0 ? "" : ' ' + literal(quote_));
 }

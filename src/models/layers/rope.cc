@@ -99,7 +99,7 @@ std::string rope_type(const Config& parameters) {
 
 Config rope_parameters(const Config& config) {
   if (!config.has("rope_parameters")) return config.child("rope_scaling");
-  const Config parameters = config.child("rope_parameters");
+  Config parameters = config.child("rope_parameters");
   if (rope_type(parameters) != "default" || rope_type(config.child("rope_scaling")) == "default") return parameters;
   // Model cards say to add `rope_scaling` for long contexts, and people add it to files that have the newer key.
   Json merged = parameters.json();
