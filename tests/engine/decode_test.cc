@@ -71,8 +71,7 @@ int lucky_run(int drafted, double acceptance, uint64_t& draws) {
 // Tokens per unit of time over 512 tokens of each request, whose drafts are each right with `acceptance(tokens so
 // far)`.
 double simulate(const Machine& machine, int requests, const SpeculationSettings& settings,
-                const std::function<double(int)>& acceptance) {
-  CostModel costs;
+                const std::function<double(int)>& acceptance, CostModel& costs) {
   std::vector<std::unique_ptr<BlockPolicy>> policies(requests);
   for (auto& policy : policies)
     policy = make_block_policy(settings, {.kind = DraftKind::kDflash, .max_block_size = 16}, costs);
@@ -94,6 +93,12 @@ double simulate(const Machine& machine, int requests, const SpeculationSettings&
     time += machine.pass(requests + drafts) + (drafts > 0 ? machine.drafting : 0);
   }
   return tokens / time;
+}
+
+double simulate(const Machine& machine, int requests, const SpeculationSettings& settings,
+                const std::function<double(int)>& acceptance) {
+  CostModel costs;
+  return simulate(machine, requests, settings, acceptance, costs);
 }
 
 // The rate that the best fixed block, or none, has on average.
@@ -239,6 +244,17 @@ TEST(AutoPolicy, NewRequestsDoNotTryAUselessDrafterAllOverAgain) {
     }
   }
   EXPECT_LT(rounds_with_drafts, 30);  // Of 2000.
+}
+
+TEST(AutoPolicy, ABatchDraftsWellAfterOneWhoseDraftsWereAllWrong) {
+  for (const double acceptance : {0.5, 0.85}) {
+    CostModel costs;
+    simulate(
+        kGpu, 16, {}, [](int) { return 0.0; }, costs);
+    EXPECT_GT(simulate(
+                  kGpu, 16, {}, [acceptance](int) { return acceptance; }, costs),
+              0.93 * best_rate(kGpu, 16, acceptance));
+  }
 }
 
 TEST(AutoPolicy, JudgesFreeDraftsWithoutVerifyingThem) {

@@ -173,15 +173,19 @@ class AutoPolicy final : public BlockPolicy {
   }
 
   // A drafter that earlier requests found useless starts idle, and is probed a little sooner than they would have.
+  // That holds only for a request that runs alone. A batch shares the cost of trying, and learns within a few steps,
+  // whereas an idle start would hold all of it back when the prompts have changed.
   void enter_level(const DraftOffer& offer) {
     level_ = &levels_[offer.level];
     if (level_->history != nullptr) return;
     level_->history = &costs_.history(static_cast<int>(drafter_.kind), offer.level);
     Acceptance prior{kPriorTrials * offer.prior_acceptance, kPriorTrials};
-    prior.add(level_->history->recent);
+    if (costs_.load().auto_requests == 1) {
+      prior.add(level_->history->recent);
+      level_->probe_interval = std::max(kMinProbeInterval, level_->history->probe_interval / 2);
+    }
     const double trials = std::min(prior.trials, kMaxInheritedTrials);
     level_->seen = {trials * prior.rate(), trials};
-    level_->probe_interval = std::max(kMinProbeInterval, level_->history->probe_interval / 2);
   }
 
   // A request takes the batch's rate unless its own clearly differs. Luck would otherwise scatter the block sizes, and
