@@ -24,8 +24,8 @@ Completion::Completion(EngineCore& engine, Metrics& metrics, Call call, Client c
       client_(client) {
   // They may hold megabytes of images, which are not needed once they are submitted.
   const std::vector<Request> requests = std::move(call.requests);
-  const auto on_change = [news = news_](bool ended) {
-    if (ended || news->wants_events) news->signal.raise();
+  const auto on_change = [news = news_](bool is_first_or_last) {
+    if (is_first_or_last || news->wants_events) news->signal.raise();
   };
   generations_ = engine.submit(requests, {choices_per_prompt_, std::move(abandoned), on_change});
   unfinished_ = static_cast<int>(generations_.size());
@@ -40,11 +40,11 @@ Completion::Completion(EngineCore& engine, Metrics& metrics, Call call, Client c
 Completion::~Completion() { metrics_.count_abandoned(unfinished_); }
 
 Json Completion::whole() {
+  // Waking takes a core from the engine's threads, and a whole reply needs only the time of each first token.
+  news_->wants_events = false;
   while (unfinished_ > 0) {
     wait(std::nullopt);
     read_events(nullptr);
-    // Waking takes a core from the engine's threads, and a whole reply needs only the time of each first token.
-    if (std::ranges::count(has_tokens_, false) == 0) news_->wants_events = false;
   }
   return format_->whole(outcome_);
 }

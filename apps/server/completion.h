@@ -41,7 +41,7 @@ class Completion {
   // Shared with the scheduler's thread, which may go on calling for a moment after the completion is gone.
   struct News {
     Signal signal;
-    std::atomic<bool> wants_events = true;  // Otherwise only the end of a choice raises the signal.
+    std::atomic<bool> wants_events = true;  // Otherwise only the first tokens and the end of a choice raise the signal.
   };
 
   void wait(Deadline deadline);

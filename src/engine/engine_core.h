@@ -22,9 +22,9 @@ struct Submission {
   // Asked now and then while the requests are prepared. If it says yes, `submit` throws kBusy. Optional.
   std::function<bool()> abandoned;
 
-  // Called on the scheduler's thread after any of the generations got an event or, with `ended`, came to its end. It
-  // must be quick, and must stay valid for as long as they run. Optional.
-  std::function<void(bool ended)> on_change;
+  // Called on the scheduler's thread after any of the generations got an event or came to its end. The flag marks its
+  // first tokens and its end. It must be quick, and must stay valid for as long as they run. Optional.
+  std::function<void(bool is_first_or_last)> on_change;
 };
 
 // Any thread may call any function.

@@ -47,6 +47,20 @@ def test_waiting_clients_sleep(serve, models, tmp_path):
     assert sum(wakes) < len(wakes)  # A stream may have sent a comment to keep its connection open.
 
 
+def test_a_whole_reply_sleeps_while_one_choice_runs_and_another_waits(serve, models, tmp_path):
+    model = with_long_context(models / "qwen3", tmp_path / "model")
+    with serve(model, "--parallel", 1, "--threads", 1) as server:
+        server.metrics()
+        others = set(wakes_by_thread(server))
+        with server.send("/v1/completions", ENDLESS | {"n": 2}):
+            passes = server.wait_for_load(running=1, waiting=1)["passes_total"]
+            before = wakes_by_thread(server)
+            wait_for(lambda: server.metrics()["passes_total"] > passes + 500)
+            after = wakes_by_thread(server)
+    wakes = [after[thread] - before[thread] for thread in before.keys() & after.keys() - others]
+    assert wakes and max(wakes) < 20
+
+
 def test_photos_are_decoded_only_once_they_have_a_place(serve, models):
     body, flags = photos(1), ("--parallel", 1, "--max-queue", 1)
     with serve(models / "diffusion-gemma", *flags) as server, ThreadPoolExecutor(12) as pool:

@@ -76,6 +76,7 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
       {std::move(delta.content), std::move(delta.reasoning), std::move(delta.tool_calls), std::exchange(tokens_, {})},
       std::move(frame)};
   std::unique_lock lock(mutex_);
+  const bool is_first = result_.reply.tokens.empty() && !event.added.tokens.empty();
   append(event.added, result_.reply);
   if (events_.size() < kMaxEvents) {
     events_.push_back(std::move(event));
@@ -85,7 +86,7 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
   }
   changed_.notify_all();
   lock.unlock();
-  if (context_.on_change) context_.on_change(/*ended=*/false);
+  if (context_.on_change) context_.on_change(is_first);
 }
 
 void Generation::State::on_end(const std::exception_ptr& error) {
@@ -105,7 +106,7 @@ void Generation::State::on_end(const std::exception_ptr& error) {
   ended_signal_.notify_all();
   changed_.notify_all();
   lock.unlock();
-  if (context_.on_change) context_.on_change(/*ended=*/true);
+  if (context_.on_change) context_.on_change(/*is_first_or_last=*/true);
 }
 
 std::optional<Event> Generation::State::next() {

@@ -19,7 +19,7 @@ struct ReplyContext {
   const ReplySyntax& syntax;
   const TargetTraits& target;
   uint64_t weight_bytes;
-  std::function<void(bool ended)> on_change;  // As in Submission.
+  std::function<void(bool is_first_or_last)> on_change;  // As in Submission.
 };
 
 class Generation::State final : public Job {
