@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "checkpoint/forwarding_weights.h"
 #include "checkpoint/random_weights.h"
 
 namespace stretto::bench {
@@ -74,17 +75,17 @@ Config make_config(const Shape& shape, int layers, std::string_view more_keys = 
 }
 
 // Random weights in one format, with the exceptions that make a shape run like a published checkpoint.
-class ShapeWeights final : public Weights {
+class ShapeWeights final : public ForwardingWeights {
  public:
   // With `bf16_embedding` the token embedding is BF16 whatever the format. If `experts` is not 0, the later experts get
   // router rows of zeros. Their logits are 0, which about half of the others' exceed.
   ShapeWeights(WeightFormat format, bool bf16_embedding, int experts)
-      : weights_(make_random_weights(format, 0)), bf16_embedding_(bf16_embedding), experts_(experts) {}
+      : ForwardingWeights(make_random_weights(format, 0)), bf16_embedding_(bf16_embedding), experts_(experts) {}
 
   WeightView matrix(const std::string& module, int rows, int cols) override {
     if (bf16_embedding_ && module.ends_with("embed_tokens")) return bf16_->matrix(module, rows, cols);
     const bool is_router = module.ends_with("router.proj") || module.ends_with("mlp.gate");
-    if (!is_router || experts_ == 0) return weights_->matrix(module, rows, cols);
+    if (!is_router || experts_ == 0) return source().matrix(module, rows, cols);
     const WeightView full = bf16_->matrix(module, rows, cols);
     const size_t stride = cols * sizeof(uint16_t);
     const auto values = std::make_shared<std::vector<std::byte>>(rows * stride);
@@ -92,23 +93,7 @@ class ShapeWeights final : public Weights {
     return {.rows = rows, .cols = cols, .values = {values->data(), stride}, .owner = values};
   }
 
-  bool has(std::string_view tensor) const override { return weights_->has(tensor); }
-  bool has_prefix(std::string_view prefix) const override { return weights_->has_prefix(prefix); }
-  WeightView stack(const std::string& module, int count, int rows, int cols) override {
-    return weights_->stack(module, count, rows, cols);
-  }
-  std::vector<float> floats(const std::string& tensor, const std::vector<int64_t>& shape) override {
-    return weights_->floats(tensor, shape);
-  }
-  std::vector<int64_t> integers(const std::string& tensor, int64_t size) override {
-    return weights_->integers(tensor, size);
-  }
-  void release_pages() override { weights_->release_pages(); }
-  void skip(const std::function<bool(std::string_view tensor)>& unused) override { weights_->skip(unused); }
-  void check_all_used() const override { weights_->check_all_used(); }
-
  private:
-  std::unique_ptr<Weights> weights_;
   std::unique_ptr<Weights> bf16_ = make_random_weights(WeightFormat::kBf16, 0);
   bool bf16_embedding_;
   int experts_;

@@ -18,7 +18,7 @@ uint64_t bytes_of(const WeightView& view) { return view.rows * view.values.strid
 
 }  // namespace
 
-WeightView ModuleIndex::add(const std::string& module, WeightView view) {
+WeightView ModuleIndex::convert(const std::string& module, WeightView view) {
   if (should_quantize(module, view.cols, WeightFormat::kAffine4) &&
       by_address_.emplace(view.values.data, modules_.size()).second) {
     modules_.push_back({module, 0, view});

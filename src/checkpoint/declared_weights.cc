@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "checkpoint/file.h"
 #include "checkpoint/formats/quantization_config.h"
+#include "checkpoint/forwarding_weights.h"
 #include "checkpoint/quantize/quantizer.h"
 
 namespace stretto {
@@ -56,36 +57,13 @@ class DeclaredWeights final : public Weights {
   std::set<std::string, std::less<>> names_;
 };
 
-class DeclaredQuantized final : public Weights {
+class DeclaredQuantized final : public ForwardingWeights {
  public:
   DeclaredQuantized(std::unique_ptr<Weights> source, WeightFormat format)
-      : source_(std::move(source)), format_(format) {}
-
-  bool has(std::string_view tensor) const override { return source_->has(tensor); }
-  bool has_prefix(std::string_view prefix) const override { return source_->has_prefix(prefix); }
-
-  WeightView matrix(const std::string& module, int rows, int cols) override {
-    return convert(module, source_->matrix(module, rows, cols));
-  }
-
-  WeightView stack(const std::string& module, int count, int rows, int cols) override {
-    return convert(module, source_->stack(module, count, rows, cols));
-  }
-
-  std::vector<float> floats(const std::string& tensor, const std::vector<int64_t>& shape) override {
-    return source_->floats(tensor, shape);
-  }
-
-  std::vector<int64_t> integers(const std::string& tensor, int64_t size) override {
-    return source_->integers(tensor, size);
-  }
-
-  void release_pages() override {}
-  void skip(const std::function<bool(std::string_view tensor)>& unused) override { source_->skip(unused); }
-  void check_all_used() const override { source_->check_all_used(); }
+      : ForwardingWeights(std::move(source)), format_(format) {}
 
  private:
-  WeightView convert(const std::string& module, const WeightView& view) const {
+  WeightView convert(const std::string& module, WeightView view) override {
     if (is_quantized(view.format)) refuse_requantizing(module, strformat("in {} bits", value_bits(view.format)));
     if (!should_quantize(module, view.cols, format_)) return view;
     return {.format = format_,
@@ -94,7 +72,6 @@ class DeclaredQuantized final : public Weights {
             .group_size = format_ == WeightFormat::kFp8 ? view.cols : kAffineGroupSize};
   }
 
-  std::unique_ptr<Weights> source_;
   WeightFormat format_;
 };
 

@@ -10,6 +10,7 @@
 #include "checkpoint/adapter/merge.h"
 #include "checkpoint/config.h"
 #include "checkpoint/file.h"
+#include "checkpoint/forwarding_weights.h"
 #include "checkpoint/names.h"
 
 namespace stretto {
@@ -18,50 +19,42 @@ namespace {
 constexpr std::string_view kEmbedding = "embed_tokens";
 constexpr std::string_view kHead = "lm_head";
 
-class AdaptedWeights final : public Weights {
+class AdaptedWeights final : public ForwardingWeights {
  public:
   AdaptedWeights(std::unique_ptr<Weights> base, AdapterFile adapter)
-      : base_(std::move(base)), adapter_(std::move(adapter)) {
+      : ForwardingWeights(std::move(base)), adapter_(std::move(adapter)) {
     for (const auto& [module, update] : adapter_.updates) unused_[module + ".weight"] = update.name;
     for (const auto& [tensor, replacement] : adapter_.replacements) unused_[tensor] = replacement.name;
     unties_head_ = changes(kHead) || (changes(kEmbedding) && !adapter_.head_follows_embedding);
   }
 
-  bool has(std::string_view tensor) const override { return base_->has(tensor); }
-
   // An adapter that changes only one of two tied matrices, or each in its own way, gives the model a head of its own.
   bool has_prefix(std::string_view prefix) const override {
-    return base_->has_prefix(prefix) ||
-           (unties_head_ && common_name(prefix) == "lm_head." && base_->has_prefix(/*prefix=*/""));
+    return source().has_prefix(prefix) ||
+           (unties_head_ && common_name(prefix) == "lm_head." && source().has_prefix(/*prefix=*/""));
   }
 
   WeightView matrix(const std::string& module, int rows, int cols) override {
     const std::string_view name = common_name(module);
-    const bool tied = name == kHead && embedding_ && !base_->has_prefix(module + ".");
-    WeightView view = tied ? *embedding_ : base_->matrix(module, rows, cols);
+    const bool tied = name == kHead && embedding_ && !source().has_prefix(module + ".");
+    WeightView view = tied ? *embedding_ : source().matrix(module, rows, cols);
     if (name == kEmbedding && unties_head_) embedding_ = view;
     if (const Tensor* whole = replacement(module + ".weight", {rows, cols})) view = plain_view(*whole).value_or(view);
     return updated(module, view, 1);
   }
 
   WeightView stack(const std::string& module, int count, int rows, int cols) override {
-    return updated(module, base_->stack(module, count, rows, cols), count);
+    return updated(module, source().stack(module, count, rows, cols), count);
   }
 
   std::vector<float> floats(const std::string& tensor, const Shape& shape) override {
-    std::vector<float> values = base_->floats(tensor, shape);
+    std::vector<float> values = source().floats(tensor, shape);
     const Tensor* whole = replacement(tensor, shape);
     return whole != nullptr ? read_floats(*whole) : values;
   }
 
-  std::vector<int64_t> integers(const std::string& tensor, int64_t size) override {
-    return base_->integers(tensor, size);
-  }
-
-  void release_pages() override { base_->release_pages(); }
-
   void skip(const std::function<bool(std::string_view tensor)>& unused) override {
-    base_->skip([&](std::string_view tensor) {
+    source().skip([&](std::string_view tensor) {
       if (!unused(tensor)) return false;
       unused_.erase(std::string(common_name(tensor)));
       return true;
@@ -69,8 +62,9 @@ class AdaptedWeights final : public Weights {
   }
 
   void check_all_used() const override {
-    base_->check_all_used();
-    if (unused_.empty() || !base_->has_prefix(/*prefix=*/"")) return;  // Before a download, the names are only guessed.
+    source().check_all_used();
+    if (unused_.empty() || !source().has_prefix(/*prefix=*/""))
+      return;  // Before a download, the names are only guessed.
     fail("the adapter does not fit the model: {} of the modules that it changes are missing, such as {}",
          unused_.size(), printable(unused_.begin()->second));
   }
@@ -99,7 +93,6 @@ class AdaptedWeights final : public Weights {
     return merge_lora(view, count, found->second);
   }
 
-  std::unique_ptr<Weights> base_;
   AdapterFile adapter_;
   std::map<std::string, std::string> unused_;  // From the common name of a changed tensor to the adapter's.
   bool unties_head_ = false;
