@@ -1,33 +1,22 @@
 #include "decode/diffusion/canvas_drafter.h"
 
 #include <span>
-#include <vector>
 
 #include "decode/diffusion/canvas_diffusion.h"
+#include "decode/speculative/self_drafter.h"
 
 namespace stretto {
 namespace {
 
-class CanvasDrafter final : public Drafter {
+class CanvasDrafter final : public SelfDrafter {
  public:
-  explicit CanvasDrafter(const DrafterContext& context) : context_(context) {}
-
-  DrafterTraits traits() const override {
-    const int block_size = context_.sequence.settings().masked.block_length;
-    return {.kind = DraftKind::kSelf,
-            .block_size = block_size,
-            .max_block_size = block_size,
-            .cost = DraftCost::kTargetPass,
-            .adaptive = AdaptiveRule::kDoubling};
-  }
-
-  DraftOffer offer() override { return {context_.sequence.remaining() - 1}; }
+  using SelfDrafter::SelfDrafter;
 
   void start(int count) override {
     const Sequence& sequence = context_.sequence;
-    canvas_.assign(1, sequence.tokens().back());
+    block_.assign(1, sequence.tokens().back());
     for (int i = 0; i < count; ++i) {
-      canvas_.push_back(canvas_noise(sequence, context_.shared.target, sequence.size() + i, /*step=*/0));
+      block_.push_back(canvas_noise(sequence, context_.shared.target, sequence.size() + i, /*step=*/0));
     }
     denoised_ = count == 0;
   }
@@ -37,21 +26,17 @@ class CanvasDrafter final : public Drafter {
     if (denoised_) return;
     SequenceCache& cache = context_.caches.target;
     const Segment segment{&context_.shared.target, &cache, Variant::kDecoder};
-    for (Row& row : plan.add_block(segment, cache.length(), canvas_).subspan(1)) {
-      plan.score(row, context_.sampler.draft(row.position, context_.noise_weight(traits().noise_weight)));
+    for (Row& row : plan.add_block(segment, cache.length(), block_).subspan(1)) {
+      plan.score(row, draft_request(row));
     }
   }
 
   void take(std::span<const Score> scores) override {
-    for (size_t i = 0; i < scores.size(); ++i) canvas_[i + 1] = scores[i].token;
+    for (size_t i = 0; i < scores.size(); ++i) block_[i + 1] = scores[i].token;
     denoised_ = true;
   }
 
-  std::span<const Token> drafts() const override { return std::span(canvas_).subspan(1); }
-
  private:
-  DrafterContext context_;
-  std::vector<Token> canvas_;  // The sequence's last token, and then noise, which the step turns into the drafts.
   bool denoised_ = true;
 };
 

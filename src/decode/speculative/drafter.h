@@ -103,7 +103,7 @@ std::unique_ptr<Drafter> make_lookup_drafter(const DrafterContext& context);
 std::unique_ptr<Drafter> make_prediction_drafter(const DrafterContext& context);
 
 // Nemotron fills a block of masks itself, with its draft LoRA.
-std::unique_ptr<Drafter> make_self_drafter(const DrafterContext& context);
+std::unique_ptr<Drafter> make_mask_drafter(const DrafterContext& context);
 
 // One for each DraftStyle of the loaded draft model.
 std::unique_ptr<Drafter> make_block_drafter(const DrafterContext& context);

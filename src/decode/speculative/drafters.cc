@@ -18,7 +18,7 @@ std::unique_ptr<Drafter> make_mtp_drafter(const DrafterContext& context) {
 
 // Nemotron drafts by filling masks, and DiffusionGemma by denoising a canvas.
 std::unique_ptr<Drafter> make_own_drafter(const DrafterContext& context) {
-  return context.shared.target.traits().canvas_length > 0 ? make_canvas_drafter(context) : make_self_drafter(context);
+  return context.shared.target.traits().canvas_length > 0 ? make_canvas_drafter(context) : make_mask_drafter(context);
 }
 
 constexpr DrafterKind kKinds[] = {

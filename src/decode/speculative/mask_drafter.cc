@@ -1,30 +1,19 @@
-// A masked diffusion model drafts for itself: it fills a block of masks, and then verifies them causally.
+// A masked diffusion model drafts for itself by filling a block of masks.
 
 #include <algorithm>
 #include <cmath>
 
-#include "decode/speculative/drafter.h"
+#include "decode/speculative/self_drafter.h"
 
 namespace stretto {
 namespace {
 
-class SelfDrafter final : public Drafter {
+class MaskDrafter final : public SelfDrafter {
  public:
-  explicit SelfDrafter(const DrafterContext& context)
-      : context_(context),
+  explicit MaskDrafter(const DrafterContext& context)
+      : SelfDrafter(context),
         settings_(context.sequence.settings().speculation),
         mask_(context.shared.target.traits().mask_token) {}
-
-  DrafterTraits traits() const override {
-    const int block_size = context_.sequence.settings().masked.block_length;
-    return {.kind = DraftKind::kSelf,
-            .block_size = block_size,
-            .max_block_size = block_size,
-            .cost = DraftCost::kTargetPass,
-            .adaptive = AdaptiveRule::kDoubling};
-  }
-
-  DraftOffer offer() override { return {context_.sequence.remaining() - 1}; }
 
   void start(int count) override {
     block_.assign(count + 1, mask_);
@@ -39,7 +28,7 @@ class SelfDrafter final : public Drafter {
     const Segment segment{&context_.shared.target, &cache, settings_.lora ? Variant::kDraft : Variant::kBase};
     const std::span<Row> rows = plan.add_block(segment, cache.length(), block_);
     for (const int i : masked_) {
-      ScoreRequest request = context_.sampler.draft(rows[i].position, context_.noise_weight(traits().noise_weight));
+      ScoreRequest request = draft_request(rows[i]);
       request.excluded = mask_;
       plan.score(rows[i], request);
     }
@@ -59,20 +48,16 @@ class SelfDrafter final : public Drafter {
     masked_.resize(left);
   }
 
-  std::span<const Token> drafts() const override { return std::span(block_).subspan(1); }
-
  private:
-  DrafterContext context_;
   const SpeculationSettings& settings_;
   Token mask_;
-  std::vector<Token> block_;  // The bonus token, then the drafts.
   std::vector<int> masked_;
 };
 
 }  // namespace
 
-std::unique_ptr<Drafter> make_self_drafter(const DrafterContext& context) {
-  return std::make_unique<SelfDrafter>(context);
+std::unique_ptr<Drafter> make_mask_drafter(const DrafterContext& context) {
+  return std::make_unique<MaskDrafter>(context);
 }
 
 }  // namespace stretto
