@@ -163,6 +163,14 @@ def test_a_prediction_in_each_of_its_forms(cpu_batch):
         assert "prediction" in json.dumps(result["error"])
 
 
+def test_diffusion_says_once_that_it_has_no_use_for_a_prediction(cpu_batch):
+    request = chat("Count from 10 to 30.", generation_mode="diffusion")
+    done = cpu_batch.attempt("nemotron", [request | {"prediction": "10, 11, 12"}] * 2)
+    assert done.returncode == 0
+    assert done.stderr.count("prediction has no effect") == 1
+    assert "prediction" not in cpu_batch.attempt("nemotron", [request]).stderr
+
+
 def test_a_drafter_that_is_never_right_is_reported_once(cpu_batch, models, tmp_path):
     broken = Checkpoint(models / "qwen3-dflash", tmp_path / "broken")
     broken.tensors["norm.weight"] = -broken.tensors["norm.weight"]

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "decode/speculative/speculation.h"
 #include "engine/request/option_table.h"
 #include "engine/text_files.h"
@@ -82,6 +83,10 @@ DraftKind default_kind(const Request& r) {
 void resolve_drafter(Request& r) {
   constexpr std::string_view kField = "draft_kind";
   if (!is(r, kAutoregressive)) {
+    // OpenAI's clients send a prediction as a hint to any model, so it is no reason to refuse the request.
+    if (!r.draft.prediction.empty()) {
+      warn_once("prediction has no effect on diffusion, which verifies no drafts; give the text as canvas instead");
+    }
     if (r.draft.kind.value_or(DraftKind::kNone) == DraftKind::kNone) return;
     reject_field(kField, "draft_kind needs generation_mode ar, since diffusion verifies no drafts");
   }
