@@ -29,12 +29,7 @@ TEST_P(DraftKindsTest, PreemptionChangesNoBitAndLosesNoPage) {
   EXPECT_EQ(scheduler.load().cache_bytes_used, scheduler.prefix_cache_bytes());
 }
 
-INSTANTIATE_TEST_SUITE_P(, DraftKindsTest,
-                         testing::Combine(testing::Values("cpu", "cuda"),
-                                          testing::Values(Pair{"qwen3", "qwen3-dflash2", DraftKind::kDflash2},
-                                                          Pair{"qwen3", "qwen3-dspark", DraftKind::kDspark},
-                                                          Pair{"qwen3", "qwen3.5", DraftKind::kModel})),
-                         test_name);
+INSTANTIATE_TEST_SUITE_P(, DraftKindsTest, on_both_devices(kMoreDrafters), test_name);
 
 }  // namespace
 }  // namespace stretto

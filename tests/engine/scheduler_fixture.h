@@ -53,7 +53,7 @@ inline std::ostream& operator<<(std::ostream& stream, const Pair& pair) {
   return stream << pair.model << '+' << pair.drafter;
 }
 
-// Refuses the allocations whose numbers lie in a range.
+// Refuses the allocations whose numbers lie in a range, and can break as a GPU does.
 class FailingBackend final : public ForwardingBackend {
  public:
   using ForwardingBackend::ForwardingBackend;
@@ -64,6 +64,13 @@ class FailingBackend final : public ForwardingBackend {
     return device_->allocate(bytes);
   }
 
+  std::span<const Score> wait() override {
+    const std::span<const Score> scores = device_->wait();
+    if (broken) throw Error(ErrorKind::kFailure, "an illegal address", {}, ErrorCode::kDeviceFailed);
+    return scores;
+  }
+
+  bool broken = false;
   int allocations = 0;
   int first_failure = 0;
   int failures = 0;
@@ -137,8 +144,12 @@ inline constexpr std::array<Pair, 9> kPairs = {{{"nemotron", "", DraftKind::kSel
                                                 {"diffusion-gemma", "", DraftKind::kNone, "turbo_diffusion"},
                                                 {"diffusion-gemma", "", DraftKind::kNone, "canvas_diffusion"}}};
 
-inline auto on_both_devices(size_t pairs) {
-  return testing::Combine(testing::Values("cpu", "cuda"), testing::ValuesIn(kPairs.begin(), kPairs.begin() + pairs));
+inline constexpr std::array<Pair, 3> kMoreDrafters = {{{"qwen3", "qwen3-dflash2", DraftKind::kDflash2},
+                                                       {"qwen3", "qwen3-dspark", DraftKind::kDspark},
+                                                       {"qwen3", "qwen3.5", DraftKind::kModel}}};
+
+inline auto on_both_devices(std::span<const Pair> pairs) {
+  return testing::Combine(testing::Values("cpu", "cuda"), testing::ValuesIn(pairs.begin(), pairs.end()));
 }
 
 inline std::string test_name(const testing::TestParamInfo<SchedulerTest::ParamType>& test) {

@@ -90,8 +90,8 @@ TEST_P(SchedulerTest, ASharedPrefixIsReadOnce) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, SchedulerTest, on_both_devices(kPairs.size()), test_name);
-INSTANTIATE_TEST_SUITE_P(, DraftingTest, on_both_devices(6), test_name);
+INSTANTIATE_TEST_SUITE_P(, SchedulerTest, on_both_devices(kPairs), test_name);
+INSTANTIATE_TEST_SUITE_P(, DraftingTest, on_both_devices(std::span(kPairs).first(6)), test_name);
 
 }  // namespace
 }  // namespace stretto

@@ -272,8 +272,33 @@ TEST_P(PressureTest, AnAllocationFailsAtEachPointInTurn) {
   EXPECT_EQ(failed_requests, 3);
 }
 
+TEST_P(PressureTest, AFailedDeviceEndsEveryRequestAndIsReported) {
+  Scheduler scheduler(model, {.parallel = 2, .prefix_cache = true});
+  const Jobs jobs = {job(0, 40, 400), job(1, 40, 400), job(2, 40, 400)};
+  for (const auto& added : jobs) scheduler.add(added);
+  scheduler.step();
+  ASSERT_EQ(scheduler.load().failure, "");
+
+  device->broken = true;
+  for (int step = 0; step < 2; ++step) scheduler.step();  // One for the running requests, and one for the third.
+  EXPECT_TRUE(scheduler.idle());
+  for (const auto& ended : jobs) {
+    EXPECT_EQ(ended->ends, 1);
+    EXPECT_TRUE(ended->error);
+  }
+  EXPECT_EQ(scheduler.load().failure, "an illegal address");
+  EXPECT_EQ(scheduler.load().preemptions, 0);
+  EXPECT_EQ(scheduler.load().cache_bytes_used, 0);
+}
+
+constexpr std::array<Pair, 3> kOtherMethods = {{{"qwen3", "", DraftKind::kNgram},
+                                                {"diffusion-gemma", "", DraftKind::kSelf},
+                                                {"llada2", "", DraftKind::kNone, "block_diffusion"}}};
+
 INSTANTIATE_TEST_SUITE_P(, FairnessTest, testing::Values(std::tuple(std::string("cpu"), kPairs[1])), test_name);
-INSTANTIATE_TEST_SUITE_P(, PressureTest, on_both_devices(kPairs.size()), test_name);
+INSTANTIATE_TEST_SUITE_P(, PressureTest, on_both_devices(kPairs), test_name);
+INSTANTIATE_TEST_SUITE_P(Drafters, PressureTest, on_both_devices(kMoreDrafters), test_name);
+INSTANTIATE_TEST_SUITE_P(Others, PressureTest, on_both_devices(kOtherMethods), test_name);
 
 }  // namespace
 }  // namespace stretto
