@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures `stretto serve`: throughput and time to first token under load, and what HTTP adds to `stretto batch`.
+"""Measures `stretto serve`: speed under load, fairness to a short request, and what HTTP adds to `stretto batch`.
 
 Flags that this script does not know go to both commands, such as --threads 2 or --draft-kind none.
 """
@@ -117,6 +117,29 @@ def measure_load(args: argparse.Namespace, flags: list[str]) -> None:
             )
 
 
+def measure_fairness(args: argparse.Namespace, flags: list[str]) -> None:
+    """A long prompt runs alone, and then again with a short request arriving part of the way through it."""
+    short = make_requests(1, 8)[0]
+    long = short | {"messages": [{"role": "user", "content": " word" * 3970}], "max_tokens": 1}
+    print("| Short arrives after | Its first token | Alone | The long prompt | Alone | Change |\n" + "|---" * 6 + "|")
+    with serving(args.stretto, flags) as (port, _), ThreadPoolExecutor(1) as pool:
+
+        def wait(request: Request) -> float:
+            return call(port, request, stream=True).first_token_seconds
+
+        wait(long)
+        for turn in range(args.rounds):
+            short_alone, long_alone, share = wait(short), wait(long), (turn + 0.5) / args.rounds * 0.9
+            running = pool.submit(wait, long)
+            time.sleep(share * long_alone)
+            short_behind, long_shared = wait(short), running.result()
+            print(
+                f"| {share:.0%} | {short_behind:.2f} s | {short_alone:.2f} s | {long_shared:.2f} s | {long_alone:.2f} s"
+                f" | {long_shared / long_alone - 1:+.1%} |",
+                flush=True,
+            )
+
+
 def measure_overhead(args: argparse.Namespace, flags: list[str]) -> None:
     """Both programs stay loaded and take turns, so that loading is left out and drift falls on all alike."""
     clients = 8
@@ -149,7 +172,7 @@ def measure_overhead(args: argparse.Namespace, flags: list[str]) -> None:
 
 
 def main() -> None:
-    measures = {"load": measure_load, "overhead": measure_overhead}
+    measures = {"load": measure_load, "fairness": measure_fairness, "overhead": measure_overhead}
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--stretto", default="build/stretto")
