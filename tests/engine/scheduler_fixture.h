@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cstdlib>
 
@@ -33,12 +34,13 @@ class TestJob final : public Job {
   void on_end(const std::exception_ptr& failure) override {
     error = failure;
     ++ends;
+    ends.notify_all();
   }
 
   SpeculativeDecoder::DrafterFactory drafter;
   Output output;
   std::exception_ptr error;
-  int ends = 0;
+  std::atomic<int> ends = 0;
 };
 using Jobs = std::vector<std::shared_ptr<TestJob>>;
 

@@ -1,9 +1,12 @@
 // The scheduler under load: fair, bounded, and exact whatever goes wrong. Everything here is counted, not timed.
 
 #include <random>
+#include <thread>
+#include <utility>
 
 #include "engine/scheduler_fixture.h"
 #include "engine/scheduling/memory_plan.h"
+#include "engine/worker.h"
 
 namespace stretto {
 namespace {
@@ -166,6 +169,13 @@ class PressureTest : public SchedulerTest {
     return arrivals;
   }
 
+  static void expect_solo_bits(const TestJob& ended, const Arrival& arrival) {
+    EXPECT_EQ(ended.ends, 1);
+    Output expected = arrival.truth;
+    if (ended.cancelled || ended.error) expected.resize(std::min(expected.size(), ended.output.size()));
+    EXPECT_EQ(ended.output, expected);
+  }
+
   // Every request must end once, with its solo bits or the first of them, in a bounded number of steps.
   void play(const std::vector<Arrival>& arrivals, const SchedulerOptions& options, bool may_fail = false) {
     constexpr int kMaxSteps = 5000;
@@ -188,10 +198,7 @@ class PressureTest : public SchedulerTest {
     for (size_t i = 0; i < jobs.size(); ++i) {
       SCOPED_TRACE(testing::Message() << "request " << i);
       const TestJob& ended = *jobs[i];
-      EXPECT_EQ(ended.ends, 1);
-      Output expected = arrivals[i].truth;
-      if (ended.cancelled || ended.error) expected.resize(std::min(expected.size(), ended.output.size()));
-      EXPECT_EQ(ended.output, expected);
+      expect_solo_bits(ended, arrivals[i]);
       try {
         if (ended.error) std::rethrow_exception(ended.error);
       } catch (const Error& error) {
@@ -242,6 +249,32 @@ TEST_P(PressureTest, RandomArrivalsAndCancellationsInATinyCache) {
     shrink_cache_to(200);
     play(draw_arrivals(random, 10, 160),
          {.parallel = 2 + static_cast<int>(random() % 6), .prefix_cache = seed % 3 != 1});
+  }
+}
+
+// Here the scheduler has its own thread, as in the engine, so the order of events differs from run to run.
+TEST_P(PressureTest, ClientsSubmitAndCancelFromTheirOwnThreads) {
+  shrink_cache_to(200);
+  for (int seed = 0; seed < seeds() / 2; ++seed) {
+    std::mt19937 random(seed);
+    const std::vector<Arrival> arrivals = draw_arrivals(random, 6, 120);
+    Worker worker(model, {.parallel = 3, .prefix_cache = true}, /*max_queue=*/0);
+    std::vector<std::thread> clients;
+    clients.reserve(arrivals.size());
+    for (const Arrival& a : arrivals) {
+      clients.emplace_back([&worker, &a] {
+        const auto own = job(a.seed, a.prompt_size, a.max_tokens, a.shared);
+        Worker::Places(worker, 1).submit({own});
+        if (a.cancel_step >= 0) {
+          while (own->ends == 0 && std::cmp_less(worker.load().passes, a.cancel_step)) std::this_thread::yield();
+          own->cancelled = true;
+        }
+        own->ends.wait(0);
+        expect_solo_bits(*own, a);
+        EXPECT_FALSE(own->error);
+      });
+    }
+    for (std::thread& client : clients) client.join();
   }
 }
 
