@@ -79,16 +79,16 @@ def run_stretto(arguments: argparse.Namespace, requests: Sequence[object], *flag
 def time_stretto(arguments: argparse.Namespace, temperature: float) -> Rates:
     """Plain and drafted requests take turns. Without the prefix cache, none drafts from an earlier reply."""
     requests = [
-        chat(PROMPTS[index], temperature=temperature, logprobs=True, **way)
+        chat(PROMPTS[index], temperature=temperature, logprobs=True, max_tokens=arguments.tokens, **way)
         for index in arguments.prompts
-        for way in ({"draft_kind": "none", "max_tokens": arguments.plain_tokens}, {"max_tokens": arguments.tokens})
+        for way in ({"draft_kind": "none"}, {})
     ]
     flags = ("--draft-model", int8_copy(arguments, DRAFTER), "--parallel", "1", "--no-prefix-cache")
     results = run_stretto(arguments, requests, *flags)
     label = f"Stretto, temperature {temperature}"
     rates: Rates = {f"{label}: plain": {}, f"{label}: drafted": {}}
     for index, plain, drafted in zip(arguments.prompts, results[::2], results[1::2], strict=True):
-        if any(drafted[key][: arguments.plain_tokens] != plain[key] for key in ("token_ids", "logprobs")):
+        if any(drafted[key] != plain[key] for key in ("token_ids", "logprobs")):
             raise SystemExit(f"drafting changed the reply to: {PROMPTS[index]}")
         rates[f"{label}: plain"][index] = plain["stats"]["generation_tps"]
         rates[f"{label}: drafted"][index] = drafted["stats"]["generation_tps"]
@@ -155,7 +155,7 @@ def time_llama(arguments: argparse.Namespace) -> Rates:
         length, _, confidence = setting.partition("@")
         drafting = ["--spec-type", "draft-simple", "--model-draft", str(q8_0_file(arguments, DRAFTER))]
         drafting += ["--device-draft", "none", "--spec-draft-n-max", length, "--spec-draft-p-min", confidence or "0"]
-        options = {"n_predict": arguments.tokens if int(length) else arguments.plain_tokens, "temperature": 0}
+        options = {"n_predict": arguments.tokens if int(length) else arguments.peer_plain_tokens, "temperature": 0}
         with llama_server(arguments, *(drafting if int(length) else ())) as post:
             timings = {i: post({"prompt": templated(PROMPTS[i]), **options})["timings"] for i in arguments.prompts}
         name = f"llama.cpp: up to {setting} drafts" if int(length) else "llama.cpp: plain"
@@ -182,7 +182,7 @@ def time_transformers(arguments: argparse.Namespace) -> Rates:
         return sum(count for _, count in arrivals[2:]) / (arrivals[-1][0] - arrivals[1][0])
 
     return {
-        "transformers: plain": {i: rate(i, max_new_tokens=arguments.plain_tokens) for i in arguments.prompts},
+        "transformers: plain": {i: rate(i, max_new_tokens=arguments.peer_plain_tokens) for i in arguments.prompts},
         "transformers: assisted": {
             i: rate(i, max_new_tokens=arguments.tokens, assistant_model=drafter) for i in arguments.prompts
         },
@@ -255,8 +255,8 @@ def main() -> None:
     parser.add_argument(
         "--prompts", type=int, nargs="+", default=range(len(PROMPTS)), help="their indices (default: all)"
     )
-    parser.add_argument("--tokens", type=int, default=64, help="of each drafted reply")
-    parser.add_argument("--plain-tokens", type=int, default=64, help="of each plain reply; at most --tokens")
+    parser.add_argument("--tokens", type=int, default=64, help="of each reply")
+    parser.add_argument("--peer-plain-tokens", type=int, default=16, help="of each of a peer's plain replies")
     parser.add_argument("--threads", type=int, default=2, help="for every engine")
     parser.add_argument("--files", type=Path, help="the folder that keeps the 8-bit models (default: --build)")
     parser.add_argument("--llama", type=Path, default=Path(), help="the folder of llama.cpp's programs (default: PATH)")
