@@ -39,6 +39,7 @@ endif()
 
 set(licenses share/licenses/stretto)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${licenses})
+install(FILES ${PROJECT_SOURCE_DIR}/apps/server/page/NOTICES DESTINATION ${licenses}/page)
 FetchContent_GetProperties(xgrammar)
 install(FILES ${xgrammar_SOURCE_DIR}/LICENSE ${xgrammar_SOURCE_DIR}/NOTICE DESTINATION ${licenses}/xgrammar)
 # XGrammar includes DLPack, and picojson, whose licence is the top of its header.

@@ -1,13 +1,10 @@
 # XGrammar's C++ library, as the target xgrammar. Its wheels hold no headers, so it is built from its source package.
 # For a build without a network, unpack that package and set FETCHCONTENT_SOURCE_DIR_XGRAMMAR.
 
-include(FetchContent)
-FetchContent_Declare(xgrammar
-  URL https://files.pythonhosted.org/packages/03/0f/29f521535729be740779c2c98b630ef6607cf28be9b669895dd2b821ff63/xgrammar-0.2.8.tar.gz
-  URL_HASH SHA256=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
-  DOWNLOAD_EXTRACT_TIMESTAMP ON
-  SOURCE_SUBDIR include)  # It has no CMakeLists.txt, which leaves the package's own build out.
-FetchContent_MakeAvailable(xgrammar)
+include(${CMAKE_CURRENT_LIST_DIR}/pypi.cmake)
+stretto_fetch_package(xgrammar
+  03/0f/29f521535729be740779c2c98b630ef6607cf28be9b669895dd2b821ff63/xgrammar-0.2.8.tar.gz
+  8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80)
 
 # Two translation units, since most of the time goes into headers. The Lark and structural tag front ends are left out;
 # src/grammar/grammar.cc stands in for them, and takes the library's log.

@@ -2,13 +2,7 @@
 find_path(STRETTO_HTTPLIB_INCLUDE httplib.h REQUIRED)
 find_package(prometheus-cpp REQUIRED)
 
-# Each file of the page becomes a string literal that page.cc includes.
-foreach(name IN ITEMS index.html style.css app.js reply.js)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/page/${name})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
-  file(READ ${source} text)
-  file(CONFIGURE OUTPUT embedded/${name}.inc CONTENT "R\"embedded(@text@)embedded\"" @ONLY)
-endforeach()
+include(page/embed.cmake)
 
 stretto_layer(server
   LINKS stretto_engine

@@ -1,90 +1,50 @@
-"""The page, in headless Chromium. Set STRETTO_SCREENSHOTS to a folder to keep pictures of it."""
+"""The page, in a real browser."""
 
-import base64
 import json
-import os
+import re
+import select
 import shutil
 import socket
-import subprocess
-from pathlib import Path
 
 import pytest
+from browser import INSECURE_HOST, Browser
 from PIL import Image
 from scripted_model import write_scripted_model
-from serving import CHAT, PATIENCE, STORY, user, wait_for, with_long_context
+from serving import CHAT, PATIENCE, STORY, user, with_long_context
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")]
 
-FLAGS = [
-    *("--headless", "--no-sandbox", "--disable-gpu", "--remote-debugging-pipe", "--no-proxy-server"),
-    *("--disable-background-networking", "--disable-component-update"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
+SUM = "What is 6 plus 9?"
+CODE = 'def greet(name):\n    # Say <b>hello</b>.\n    return f"Hello, {name}!" * 2'
+MARKDOWN = f"""## Greetings
+
+Use **bold**, *slanted* and `inline <code>`, or [read on](https://example.invalid/a).
+
+1. One, which has parts:
+   - first
+   - second
+2. Two
+
+```python
+{CODE}
+```
+
+| Word | Count |
+|---|--:|
+| fugue | 12 |
+
+> A quotation."""
 
 
-class Browser:
-    """One tab, driven by the DevTools protocol on descriptors 3 and 4."""
+@pytest.fixture(scope="module")
+def scripted(serve, tmp_path_factory):
+    """Starts a server whose model always gives one reply."""
 
-    def __init__(self, profile):
-        self.pipe, theirs = socket.socketpair()
-        self.pipe.settimeout(PATIENCE)
-        with theirs:
-            command = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&0', "-", *FLAGS, f"--user-data-dir={profile}"]
-            self.process = subprocess.Popen(command, stdin=theirs, stderr=subprocess.DEVNULL)
-        self.unread, self.notices, self.session = b"", [], {}
-        tab = self.call("Target.createTarget", url="about:blank")
-        self.session = self.call("Target.attachToTarget", **tab, flatten=True)
-        for domain in ("Page", "Runtime", "Log", "Network"):
-            self.call(f"{domain}.enable")
+    def start(reply, *flags):
+        template = "{% for m in messages %}{{ m.content }}\n\n{% endfor %}"
+        return serve(write_scripted_model(tmp_path_factory.mktemp("scripted"), template, reply, ["<end>"], []), *flags)
 
-    def call(self, method, **params):
-        self.pipe.sendall(json.dumps({"id": 1, "method": method, "params": params, **self.session}).encode() + b"\0")
-        while True:
-            while b"\0" not in self.unread:
-                self.unread += self.pipe.recv(1 << 20) or pytest.fail("Chromium has gone")
-            line, self.unread = self.unread.split(b"\0", 1)
-            message = json.loads(line)
-            if "id" in message:
-                assert "error" not in message
-                return message["result"]
-            self.notices.append(message)
-
-    def run(self, script):
-        prelude = "var one = (s) => document.querySelector(s), all = (s) => [...document.querySelectorAll(s)];"
-        outcome = self.call("Runtime.evaluate", expression=prelude + script, returnByValue=True)
-        assert "exceptionDetails" not in outcome, outcome
-        return outcome["result"].get("value")
-
-    def until(self, script):
-        return wait_for(lambda: self.run(script))
-
-    def open(self, server, width=1180, height=720, scheme="light"):
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1.5, mobile=False)
-        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
-        self.call("Page.navigate", url=server.url)
-        self.until(f"location.port == {server.port} && one('#settings:not([hidden]), #unlock:not([hidden])') != null")
-
-    def enter(self, field, text):
-        self.run(f"one('{field}').select()")
-        self.call("Input.insertText", text=text)
-        self.call("Input.dispatchKeyEvent", type="keyDown", key="Enter", text="\r", windowsVirtualKeyCode=13)
-
-    def answer(self):
-        self.until("one('#stop').hidden")
-        assert self.run("all('.error').map((error) => error.textContent).join('')") == ""
-        return self.run("all('.answer').at(-1).textContent")
-
-    def ask(self, text):
-        self.enter("#message", text)
-        return self.answer()
-
-    def seek(self, step):
-        self.run(f"var slider = all('.timeline input').at(-1); slider.value = {step};")
-        self.run("slider.dispatchEvent(new Event('input'))")
-
-    def photograph(self, name):
-        if folder := os.environ.get("STRETTO_SCREENSHOTS"):
-            Path(folder, f"{name}.png").write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
+    return start
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +66,9 @@ def page(chromium):
         if notice["method"] == "Log.entryAdded":
             assert notice["params"]["entry"]["source"] != "security", notice
         if notice["method"] == "Network.requestWillBeSent":
-            assert notice["params"]["request"]["url"].startswith(("http://127.0.0.1:", "data:"))
+            assert notice["params"]["request"]["url"].startswith(
+                ("http://127.0.0.1:", f"http://{INSECURE_HOST}:", "data:")
+            )
 
 
 @pytest.mark.parametrize("family", ["nemotron", "qwen3", "diffusion-gemma"])
@@ -144,7 +106,8 @@ def test_a_selection_is_written_again_in_place(page, serve, models):
     with serve(models / "llada2") as server:
         page.open(server)
         story = page.ask("Tell a story.")
-        assert page.run("one('#rewrite').disabled")
+        page.reload()
+        assert page.run("[one('#rewrite').disabled, one('#race').hidden]") == [True, True]
         start, end = story.index("At last the ") + len("At last the "), story.index(" went")
         animals = set()
         for seed in range(6):
@@ -163,6 +126,175 @@ def test_a_selection_is_written_again_in_place(page, serve, models):
         assert page.run("all('.reply').length") == 1
 
 
+def test_a_selection_in_markdown_is_traced_to_its_tokens(page, server):
+    page.open(server)
+    text = "# Öl\r\n\r\n1. 1 **fox**\n   > a [fox](mailto:fox) fox\n\n```py\npy = 'fox'\n```\n\n| a |\n|-|\n| fox |"
+    page.run(f"""import('./markdown.js').then(({{Prose}}) => {{
+        window.prose = new Prose(one('#welcome'));
+        prose.show({json.dumps(text)}, [], []);
+    }})""")
+    page.until("window.prose != null")
+
+    def starts(word):
+        return page.run(f"""
+            var walker = document.createTreeWalker(prose.root, NodeFilter.SHOW_TEXT), found = [];
+            while (walker.nextNode()) for (const match of walker.currentNode.data.matchAll('{word}')) {{
+                const range = new Range();
+                range.setStart(walker.currentNode, match.index);
+                range.setEnd(walker.currentNode, match.index + {len(word)});
+                found.push(prose.spanOf(range)?.[0]);
+            }}
+            found""")
+
+    assert starts("fox") == [match.start() for match in re.finditer("(?<!:)fox", text)]
+    assert starts("1") == [text.index("1 **")]
+    assert starts("py") == [None, None, text.index("py =")]  # "py" and "Copy" in the caption are not the reply's.
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_markdown_and_code(page, scripted, scheme):
+    with scripted(MARKDOWN) as server:
+        page.open(server, scheme=scheme)
+        page.ask("Hi")
+        page.photograph(f"markdown-{scheme}")
+        expected = {
+            "h2": ["Greetings"],
+            "strong": ["bold"],
+            "em": ["slanted"],
+            "p > code": ["inline <code>"],
+            'a[href="https://example.invalid/a"]': ["read on"],
+            "ol > li > ul > li": ["first", "second"],
+            "pre": [CODE],
+            ".code-keyword": ["def", "return"],
+            ".code-comment": ["# Say <b>hello</b>."],
+            "td.right": ["12"],
+            "blockquote": ["A quotation."],
+        }
+        assert {selector: page.texts(f".answer {selector}") for selector in expected} == expected
+
+
+def test_markdown_loads_nothing_and_runs_nothing(page, scripted):
+    script = "[press](javascript:document.title=1)"
+    with socket.create_server(("127.0.0.1", 0)) as other_site:
+        picture = f"http://127.0.0.1:{other_site.getsockname()[1]}/cat.png"
+        with scripted(f"![a cat]({picture}) {script}\n\n<div>\n**bold**\n</div>") as server:
+            page.open(server)
+            page.ask("Hi")
+            assert page.texts(".answer p") == [f"a cat {script}", "<div>\nbold", "</div>"]
+            assert page.run("all('.answer a').map((link) => link.href)") == [picture]
+            assert page.run("all('.answer img, .answer div').length") == 0
+        assert select.select([other_site], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", INSECURE_HOST])
+def test_copy(page, scripted, host):
+    with scripted(MARKDOWN) as server:
+        page.open(server, host=host)
+        assert page.run("isSecureContext") == (host != INSECURE_HOST)
+        page.ask(f"Hi, {host}")
+        for button, text in {"figure .copy": CODE, "footer .copy": MARKDOWN, ".asked .copy": f"Hi, {host}"}.items():
+            page.click(button)
+            page.until(f"one('{button}').textContent == 'Copied'")
+            assert page.pasted() == text
+
+
+def test_edit(page, server):
+    page.open(server)
+    for question in (SUM, STORY, SUM):
+        page.ask(question)
+    page.click(".reply .edit", 0)
+    assert page.run("one('.editor textarea').value") == "The answer is 15."
+    page.enter(".editor textarea", "It is *fifteen*.")
+    assert page.texts(".answer em") == ["fifteen"]
+
+    page.click(".asked .edit", 1)
+    page.photograph("editing")
+    page.click(".editor [type=reset]")
+    assert page.texts(".question") == [SUM, STORY, SUM]
+    page.click(".asked .edit", 1)
+    page.enter(".editor textarea", "What is 2 plus 2?")
+    page.answer()
+    assert page.texts(".question") == [SUM, "What is 2 plus 2?"]
+    sent = [message["content"] for message in page.requests()[-1]["messages"]]
+    assert sent == [SUM, "It is *fifteen*.", "What is 2 plus 2?"]
+
+
+def test_the_chat_and_settings_survive_a_reload(page, shared_server):
+    page.open(shared_server("nemotron"))
+    page.click("#methods label:has([value=diffusion])")
+    for field, text in {"[name=block_length]": "16", "[name=seed]": "3", "#system": "Be brief."}.items():
+        page.type(field, text)
+    page.click("#marks")
+    page.ask(SUM)
+    page.click("#race")
+    page.answer()
+    page.type("#message", "Not sent yet")
+    state = "[one('#conversation').innerText, all('input, textarea').map((field) => [field.value, field.checked])]"
+    before = page.run(state)
+    page.reload()
+    assert page.run(state) == before
+    page.seek(1)
+    assert page.run("all('.draft').length") == 1
+
+    page.ask(STORY)
+    request = page.requests()[-1]
+    assert (request["generation_mode"], request["block_length"], request["seed"]) == ("diffusion", 16, 3)
+    assert [message["role"] for message in request["messages"]] == ["system", "user", "assistant", "user"]
+    page.click("#clear")
+    page.reload()
+    assert page.texts(".turn") == []
+
+
+@pytest.mark.parametrize(("family", "method"), [("qwen3", "dflash"), ("qwen3", "ngram"), ("diffusion-gemma", "turbo")])
+def test_race(page, shared_server, family, method):
+    page.open(shared_server(family))
+    page.type("#message", STORY)
+    page.click("#methods label:has([value=plain])")
+    assert page.run("one('#race').disabled")
+    page.click(f"#methods label:has([value={method}])")
+    page.type("[name=temperature]", "1")
+    page.click("#race")
+    page.answer()
+    page.photograph(f"race-{family}-{method}")
+
+    plain, rival = page.requests()
+    assert plain["draft_kind"] == "none"
+    assert all(plain[field] == rival[field] for field in ("messages", "seed", "temperature"))
+    assert plain["cache_salt"] != rival["cache_salt"]  # Or lookup would copy the plain reply.
+    left, right = page.run("all('.lane').map((lane) => lane.getBoundingClientRect().toJSON())")
+    assert left["top"] == right["top"]
+    assert left["right"] < right["left"]
+    slow, fast = (float(re.search(r"([\d.]+) tokens/s", figures)[1]) for figures in page.texts(".figures"))
+    (verdict,) = page.texts(".verdict")
+    assert float(re.search(r"([\d.]+)×", verdict)[1]) == pytest.approx(fast / slow, rel=0.02, abs=0.01)
+    assert "the same text" in verdict or method == "turbo"
+
+
+@pytest.mark.parametrize("drafter", ["qwen3", "qwen3-dflash2", "qwen3-dspark", "qwen3-eagle3"])
+def test_a_loaded_drafter_is_the_first_choice(page, serve, models, drafter):
+    with serve(models / "qwen3", "--draft-model", models / drafter) as server:
+        page.open(server)
+        assert page.ask(SUM) == "The answer is 15."
+        assert page.requests()[0]["draft_kind"] == (drafter.partition("-")[2] or "model")
+
+
+def test_phone(page, scripted):
+    with scripted(MARKDOWN, "--served-model-name", "owner/" + "a-long-name-" * 6) as server:
+        page.open(server, phone=True, host=INSECURE_HOST)
+        assert page.run("one('#scroller').clientHeight / innerHeight") > 0.7
+        page.click("#unfold")
+        page.type("[name=seed]", "3")
+        page.photograph("phone-settings")
+        page.click("#unfold")
+        page.enter("#message", "Hi")
+        assert page.run("one('#message').value") == "Hi\n"
+        for button in ("send", "race"):
+            page.click(f"#{button}")
+            page.answer()
+            page.photograph(f"phone-{button}")
+            assert page.run("[document.documentElement.scrollWidth, one('#scroller').scrollWidth]") == [390, 390]
+
+
 def test_text_is_never_markup(page, serve, tmp_path):
     markup = '<img src=x onerror="document.title=1"><b>bold</b> &amp;'
     template = "{% for m in messages %}{{ m.content }}\n\n{% endfor %}<think>\n\n"
@@ -177,7 +309,7 @@ def test_text_is_never_markup(page, serve, tmp_path):
 
 def test_key_and_refusal(page, serve, models):
     with serve(models / "qwen3", "--api-key", "sesame", "--max-context", 256) as server:
-        page.open(server, width=390, height=780)
+        page.open(server)
         page.enter("#key", "wrong")
         page.until("one('#problem').textContent.includes('wrong')")
         page.enter("#key", "sesame")
@@ -186,8 +318,9 @@ def test_key_and_refusal(page, serve, models):
         page.until("one('.reply .error').textContent.includes('256')")
         page.enter("#message", "What is 6 plus 9?")
         page.until("all('.answer').at(-1).textContent == 'The answer is 15.'")
-        page.photograph("narrow")
-        assert page.run("document.documentElement.scrollWidth") == 390
+        page.until("one('#stop').hidden")
+        page.reload()
+        assert page.run("[one('#unlock').hidden, one('#send').disabled]") == [True, False]
 
 
 def test_stop_frees_the_slot(page, serve, models, tmp_path):

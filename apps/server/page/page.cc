@@ -1,7 +1,5 @@
 #include "server/page/page.h"
 
-#include <array>
-
 namespace stretto::server {
 namespace {
 
@@ -11,28 +9,9 @@ struct PageFile {
   const char* text;
 };
 
-constexpr std::array<PageFile, 4> kFiles = {{
-    {
-        "/",
-        "text/html; charset=utf-8",
-#include "embedded/index.html.inc"
-    },
-    {
-        "/style.css",
-        "text/css; charset=utf-8",
-#include "embedded/style.css.inc"
-    },
-    {
-        "/app.js",
-        "text/javascript; charset=utf-8",
-#include "embedded/app.js.inc"
-    },
-    {
-        "/reply.js",
-        "text/javascript; charset=utf-8",
-#include "embedded/reply.js.inc"
-    },
-}};
+constexpr PageFile kFiles[] = {
+#include "embedded/page_files.inc"
+};
 
 // Nothing inline, nothing from elsewhere, no framing, and no string may become markup.
 constexpr const char* kPolicy =
@@ -42,11 +21,15 @@ constexpr const char* kPolicy =
 }  // namespace
 
 std::optional<HttpResponse> page_file(std::string_view path) {
+  if (path == "/") path = "/index.html";
   for (const PageFile& file : kFiles) {
     if (file.path != path) continue;
+    // A browser would otherwise look up the host of each link that a model writes.
     return HttpResponse{.content_type = file.content_type,
                         .body = file.text,
-                        .headers = {{"Content-Security-Policy", kPolicy}, {"Referrer-Policy", "no-referrer"}}};
+                        .headers = {{"Content-Security-Policy", kPolicy},
+                                    {"Referrer-Policy", "no-referrer"},
+                                    {"X-DNS-Prefetch-Control", "off"}}};
   }
   return std::nullopt;
 }

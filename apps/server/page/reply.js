@@ -1,40 +1,73 @@
 // One reply: its text as it forms, its figures, and a replay of its steps.
 
+import { copyButton, element, fromTemplate, showProblem } from "./dom.js";
+import { Prose } from "./markdown.js";
+
 const REPLAY_STEP_MS = 280;
 
-// Strings among `children` become text nodes, never markup.
-export function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+// A reply is plain data, so that it can be stored.
+export function newReply(label, content = "") {
+  return {
+    label,
+    steps: content ? [{ reasoning: "", content, tokens: 0 }] : [], // What each chunk brought, with its draft `frame`.
+    pieces: [], // Every token, if the request asked for them: {id, bytes}.
+    stats: null, // These two come only if it ran to its end.
+    finishReason: null,
+    problem: null,
+    isChanged: false, // Whether it replaced another, by an edit or a rewrite.
+  };
 }
+
+export const textOf = ({ steps }, part = "content") => steps.map((step) => step[part]).join("");
 
 function draftSpan({ text, tokens, settled }) {
   return element("span", { className: settled ? "settled" : "guess" }, text || (settled ? "" : " ·".repeat(tokens)));
+}
+
+function burstsOf(steps, part) {
+  const bursts = [];
+  let start = 0;
+  for (const { [part]: text, tokens } of steps) {
+    if (text && tokens > 1) bursts.push({ start, end: start + text.length, tokens, odd: bursts.length % 2 === 1 });
+    start += text.length;
+  }
+  return bursts;
 }
 
 // UTF-8 as a string with one character for each byte, in which tokens can be measured and text can be searched.
 const asBytes = (bytes) => Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
 const utf8 = (text) => asBytes(new TextEncoder().encode(text));
 
+const speedFigure = (rate) => [rate.toFixed(rate < 100 ? 1 : 0), "tokens/s"];
+
+function finalFigures({ stats, finishReason }) {
+  const figures = [speedFigure(stats.generation_tps), [stats.tokens_per_pass.toFixed(2), "tokens/pass"]];
+  const steps = stats.diffusion_denoising_steps ?? stats.diffusion_denoise_nfe;
+  if (steps) figures.push([steps, steps > 1 ? "denoising steps" : "denoising step"]);
+  if (stats.draft_n) figures.push([`${Math.round((100 * stats.draft_n_accepted) / stats.draft_n)}%`, "of drafts kept"]);
+  if (stats.cached_tokens) figures.push([stats.cached_tokens, "cached"]);
+  if (finishReason === "length") figures.push(["", "cut short"]);
+  return figures;
+}
+
 export class ReplyView {
-  root = document.getElementById("reply").content.firstElementChild.cloneNode(true);
-  #thought = this.root.querySelector(".thought .prose");
-  #answer = this.root.querySelector(".answer");
+  root = fromTemplate("reply");
+  #thought = new Prose(this.root.querySelector(".thought .prose"));
+  #answer = new Prose(this.root.querySelector(".answer"));
   #slider = this.root.querySelector(".timeline input");
   #play = this.root.querySelector(".timeline button");
-  #draft = element("span", { className: "draft" });
-  #steps = []; // What each chunk brought: {reasoning, content, tokens, frame}.
   #drawn = 0; // How many of the steps are on the page.
-  #tokens = 0;
-  #pieces = []; // Every token, if the request asked for them: {id, bytes}.
-  #started = performance.now();
+  #tokens;
+  #started = null; // When the first chunk came.
+  #nextDraw = null;
   #player = null;
-  #method;
 
-  constructor(method) {
-    this.#method = method;
+  constructor(reply, onEdit) {
+    this.reply = reply;
+    this.#tokens = reply.stats?.generation_tokens ?? reply.steps.reduce((sum, { tokens }) => sum + tokens, 0);
     this.#showFigures([]);
+    this.root.querySelector(".tools").prepend(copyButton(() => textOf(reply)));
+    this.root.querySelector(".edit").addEventListener("click", onEdit);
     this.#slider.addEventListener("input", () => {
       this.#pause();
       this.#seek(this.#slider.valueAsNumber);
@@ -42,94 +75,91 @@ export class ReplyView {
     this.#play.addEventListener("click", () => (this.#player ? this.#pause() : this.#replay()));
   }
 
-  get message() {
-    const whole = (part) => this.#steps.map((step) => step[part]).join("");
-    return { role: "assistant", content: whole("content"), reasoning_content: whole("reasoning") || undefined };
-  }
-
   // The reply as a canvas whose hole is the tokens that `range` touches. Null unless that is text of the final answer.
   canvasAround(range) {
-    if (!this.#answer.contains(range.commonAncestorContainer) || this.#drawn < this.#steps.length) return null;
-    const before = new Range();
-    before.setStart(this.#answer, 0);
-    before.setEnd(range.startContainer, range.startOffset);
-    const answerStart = this.#pieces.map(({ bytes }) => bytes).join("").lastIndexOf(utf8(this.message.content));
-    const start = answerStart + utf8(before.toString()).length;
-    const end = start + utf8(range.toString()).length;
-    if (answerStart < 0 || start === end) return null;
+    const { steps, pieces } = this.reply;
+    const span = this.#drawn === steps.length && this.#answer.spanOf(range);
+    if (!span) return null;
+    const text = textOf(this.reply);
+    const answerStart = pieces.map(({ bytes }) => bytes).join("").lastIndexOf(utf8(text));
+    if (answerStart < 0) return null;
+    const [start, end] = span.map((offset) => answerStart + utf8(text.slice(0, offset)).length);
 
     const canvas = [{ token_ids: [] }, { hole: 0 }, { token_ids: [] }];
     let offset = 0;
-    for (const { id, bytes } of this.#pieces) {
+    for (const { id, bytes } of pieces) {
       if (offset >= end) canvas[2].token_ids.push(id);
       else if (offset + bytes.length > start) canvas[1].hole += 1;
       else canvas[0].token_ids.push(id);
       offset += bytes.length;
     }
-    return { canvas, max_tokens: this.#pieces.length };
+    return { canvas, max_tokens: pieces.length };
   }
 
-  add(chunk) {
-    const [choice] = chunk.choices;
+  // Chunks may come much faster than the screen is drawn.
+  add({ choices: [choice], usage, stats }) {
     if (!choice) return;
-    const tokens = chunk.usage.completion_tokens - this.#tokens;
-    const { reasoning_content: reasoning = "", content = "" } = choice.delta;
+    const { steps, pieces } = this.reply;
+    const tokens = usage.completion_tokens - this.#tokens;
     this.#tokens += tokens;
-    choice.token_ids?.forEach((id, i) => this.#pieces.push({ id, bytes: asBytes(choice.logprobs.content[i].bytes) }));
+    this.#started ??= performance.now();
+    choice.token_ids?.forEach((id, i) => pieces.push({ id, bytes: asBytes(choice.logprobs.content[i].bytes) }));
     if (choice.finish_reason) {
-      this.#showStats(chunk.stats, choice);
+      Object.assign(this.reply, { stats, finishReason: choice.finish_reason });
       return;
     }
-    this.#steps.push({ reasoning, content, tokens, frame: choice.draft_frame });
-    this.#draw(this.#steps.length);
-    this.#showFigures(this.#speed((performance.now() - this.#started) / 1000));
+    const { reasoning_content: reasoning, content } = choice.delta;
+    steps.push({ reasoning: reasoning ?? "", content: content ?? "", tokens, frame: choice.draft_frame });
+    this.#nextDraw ??= requestAnimationFrame(() => {
+      this.#nextDraw = null;
+      this.#draw(steps.length);
+      const seconds = (performance.now() - this.#started) / 1000;
+      this.#showFigures(seconds > 0.2 ? [speedFigure(this.#tokens / seconds)] : []);
+    });
   }
 
-  // However the stream ended.
-  finish(problem) {
-    if (this.#steps.at(-1)?.frame) this.#steps.push({ reasoning: "", content: "", tokens: 0 });
-    this.#slider.max = this.#steps.length;
-    this.#seek(this.#steps.length);
-    this.root.querySelector(".timeline").hidden = this.#steps.length < 2;
-    Object.assign(this.root.querySelector(".error"), { textContent: problem ?? "", hidden: !problem });
+  // Shows the reply as it ended, however that was.
+  finish() {
+    cancelAnimationFrame(this.#nextDraw);
+    const { steps, stats, problem } = this.reply;
+    if (steps.at(-1)?.frame) steps.push({ reasoning: "", content: "", tokens: 0 });
+    this.#slider.max = steps.length;
+    this.#seek(steps.length);
+    this.#showFigures(stats ? finalFigures(this.reply) : this.#tokens > 0 ? [["", "stopped"]] : []);
+    this.root.querySelector(".timeline").hidden = steps.length < 2;
+    this.root.querySelector(".tools").hidden = !textOf(this.reply);
+    showProblem(problem, this.root.querySelector(".error"));
+    return this;
   }
 
   #draw(count) {
-    if (count < this.#drawn) {
-      this.#thought.replaceChildren();
-      this.#answer.replaceChildren();
-      this.#drawn = 0;
-    }
-    this.#draft.remove();
-    for (const { reasoning, content, tokens } of this.#steps.slice(this.#drawn, count)) {
-      const piece = (text) => (tokens > 1 ? element("span", { className: "burst", title: `${tokens} tokens` }, text) : text);
-      if (reasoning) this.#thought.append(piece(reasoning));
-      if (content) this.#answer.append(piece(content));
-    }
+    const steps = this.reply.steps.slice(0, count);
+    const [reasoning, content] = ["reasoning", "content"].map((part) => textOf({ steps }, part));
+    const draft = steps.at(-1)?.frame?.spans.map(draftSpan) ?? [];
+    const isThinking = reasoning && !content;
+    this.#thought.show(reasoning, burstsOf(steps, "reasoning"), isThinking ? draft : []);
+    this.#answer.show(content, burstsOf(steps, "content"), isThinking ? [] : draft);
+    this.root.querySelector(".thought").hidden = !reasoning;
     this.#drawn = count;
-    const hasThought = this.#thought.hasChildNodes();
-    this.#thought.parentElement.hidden = !hasThought;
-    const frame = this.#steps[count - 1]?.frame;
-    if (!frame) return;
-    this.#draft.replaceChildren(...frame.spans.map(draftSpan));
-    (hasThought && !this.#answer.hasChildNodes() ? this.#thought : this.#answer).append(this.#draft);
   }
 
   #seek(count) {
     // The slider would move under the pointer if the text above it shrank.
-    const shrinks = count < this.#drawn && !this.#answer.style.minHeight;
-    if (shrinks) this.#answer.style.minHeight = `${this.#answer.offsetHeight}px`;
+    const text = this.root.querySelector(".text");
+    if (count === this.reply.steps.length) text.style.minHeight = "";
+    else text.style.minHeight ||= `${text.offsetHeight}px`;
     this.#draw(count);
     this.#slider.value = count;
-    this.root.querySelector("output").textContent = `${count} / ${this.#steps.length}`;
+    this.root.querySelector("output").textContent = `${count} / ${this.reply.steps.length}`;
   }
 
   #replay() {
-    if (this.#drawn === this.#steps.length) this.#seek(0);
+    const { steps } = this.reply;
+    if (this.#drawn === steps.length) this.#seek(0);
     this.#play.textContent = "Pause";
     this.#player = setInterval(() => {
       this.#seek(this.#drawn + 1);
-      if (this.#drawn === this.#steps.length) this.#pause();
+      if (this.#drawn === steps.length) this.#pause();
     }, REPLAY_STEP_MS);
   }
 
@@ -139,26 +169,9 @@ export class ReplyView {
     this.#play.textContent = "Replay";
   }
 
-  #speed(seconds) {
-    const rate = seconds > 0 ? this.#tokens / seconds : 0;
-    return [
-      [this.#tokens, "tokens"],
-      [rate.toFixed(rate < 100 ? 1 : 0), "tokens/s"],
-    ];
-  }
-
-  #showStats(stats, { finish_reason: reason }) {
-    const figures = [...this.#speed(stats.generation_time), [stats.tokens_per_pass.toFixed(2), "tokens/pass"]];
-    const steps = stats.diffusion_denoising_steps ?? stats.diffusion_denoise_nfe;
-    if (steps) figures.push([steps, steps > 1 ? "denoising steps" : "denoising step"]);
-    if (stats.draft_n) figures.push([`${Math.round((100 * stats.draft_n_accepted) / stats.draft_n)}%`, "of drafts kept"]);
-    if (stats.cached_tokens) figures.push([stats.cached_tokens, "cached"]);
-    if (reason === "length") figures.push(["", "cut short"]);
-    this.#showFigures(figures);
-  }
-
   #showFigures(figures) {
+    const length = this.#tokens > 0 ? [[this.#tokens, "tokens"]] : [];
     const show = ([value, unit]) => element("span", {}, element("b", {}, String(value)), ` ${unit}`);
-    this.root.querySelector(".figures").replaceChildren(...[[this.#method, ""], ...figures].map(show));
+    this.root.querySelector(".figures").replaceChildren(...[[this.reply.label, ""], ...length, ...figures].map(show));
   }
 }
