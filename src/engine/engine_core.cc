@@ -15,11 +15,11 @@
 namespace stretto {
 namespace {
 
-// At least two, so that one slow schema does not hold up every image; and few, since a photo takes hundreds of
-// megabytes while it is decoded.
+// At least two unless `threads` allows only one, so that one slow schema does not hold up every image; and few, since a
+// photo takes hundreds of megabytes while it is decoded.
 int preparation_places(const EngineOptions& options) {
-  return std::clamp(options.threads > 0 ? options.threads : static_cast<int>(std::thread::hardware_concurrency()), 2,
-                    8);
+  const int usual = std::max(static_cast<int>(std::thread::hardware_concurrency()), 2);
+  return std::min(options.threads > 0 ? options.threads : usual, 8);
 }
 
 bool can_be_cut_anywhere(const LoadedModel& model) {

@@ -13,6 +13,7 @@
 #include "checkpoint/file.h"
 #include "checkpoint/formats/quantization_config.h"
 #include "checkpoint/gguf/model.h"
+#include "checkpoint/parallel.h"
 #include "checkpoint/quantize/quantize.h"
 #include "decode/method.h"
 #include "engine/calibration.h"
@@ -204,6 +205,7 @@ ModelFiles fetch_model(const EngineOptions& options, bool with_weights) {
 }
 
 LoadedModel open_model(const ModelFiles& files, const EngineOptions& options) {
+  const ThreadLimit limit(options.threads);
   const std::optional<ModelFiles> draft_files =
       fetch_drafter(files, options, [&](const ModelFiles& small) { check_model(files, small, options); });
   Sources sources(files, draft_files, options, WeightDetail::kValues);
@@ -254,6 +256,7 @@ ModelInfo inspect(const EngineOptions& options) {
 
 void write_quantized_model(const EngineOptions& options, const std::string& folder) {
   check_load_options(options);
+  const ThreadLimit limit(options.threads);
   const std::optional<WeightFormat> format = parse_quantization(options.quantize);
   if (!format) reject("no quantization was given; expected fp8, int8 or int4");
   const bool calibrated = wants_calibration(options);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "base/dequantize.h"
 #include "base/error.h"
@@ -209,26 +210,55 @@ void copy_companions(const fs::path& source, const fs::path& target) {
   }
 }
 
-// A folder that is filled under another name, and removed unless it is published.
+// A folder that is filled under another name, and removed unless it is published. A killed process cannot remove its
+// own, so each holds the lock of a file in it, and the next for the same target clears away those that are unlocked.
 class StagedFolder {
  public:
   explicit StagedFolder(const fs::path& target) : target_(target), path_(temporary_beside(target)) {
+    remove_abandoned();
     make_folders(path_);
+    lock_.emplace(path_ / kLockFile, File::Mode::kWrite);
+    if (lock_->try_lock() == File::Lock::kHeld) lock_->write_at(0, "locked\n");
   }
   StagedFolder(const StagedFolder&) = delete;
   StagedFolder& operator=(const StagedFolder&) = delete;
 
   ~StagedFolder() {
+    lock_.reset();
     std::error_code ignored;
     fs::remove_all(path_, ignored);
   }
 
   const fs::path& path() const { return path_; }
-  void publish() const { rename_path(path_, target_); }  // Fails if another has filled the target meanwhile.
+
+  // Fails if another has filled the target meanwhile.
+  void publish() {
+    fs::remove(path_ / kLockFile);
+    lock_.reset();
+    rename_path(path_, target_);
+  }
 
  private:
+  static constexpr std::string_view kLockFile = ".staging.lock";
+
+  // A lock file is empty until it has been locked, so that a folder which is only just being made is left alone.
+  void remove_abandoned() const {
+    const std::string prefix = strformat(".{}.", target_.filename().string());
+    std::error_code ignored;
+    for (const fs::path& folder : fs::directory_iterator(target_.parent_path() / ".", ignored)) {
+      if (!folder.filename().string().starts_with(prefix) || size_of(folder / kLockFile).value_or(0) == 0) continue;
+      try {
+        if (File(folder / kLockFile, File::Mode::kRead).try_lock() == File::Lock::kHeld)
+          fs::remove_all(folder, ignored);
+      } catch (const Error&) {
+        continue;  // It is another user's, or has just been published.
+      }
+    }
+  }
+
   fs::path target_;
   fs::path path_;
+  std::optional<File> lock_;
 };
 
 void write_folder(const fs::path& source, const fs::path& target, WeightFormat format,
@@ -251,7 +281,7 @@ void write_folder(const fs::path& source, const fs::path& target, WeightFormat f
     adopt(calibrate(), items);
   }
 
-  const StagedFolder staged(folder);
+  StagedFolder staged(folder);
   write_file(staged.path() / "config.json", quantized_config(config.json(), items, format));
   copy_companions(source, staged.path());
   SafetensorsWriter writer(staged.path() / kWeightsFile, declare_tensors(items));
