@@ -225,7 +225,7 @@ void add_flags(CLI::App& app, BenchCommand& command) {
   add_count(app, "--tokens", bench.tokens, 1, "Tokens in a reply (default: 512)", group);
   app.add_option("-p,--prompt", bench.prompt, "The prompt for the methods (default: a text to edit)");
   app.add_flag("--json", command.json, "Print one line of JSON");
-  app.add_option("-m,--model", bench.engine.model, model_help())->group(kLoading);
+  app.add_option("MODEL,-m,--model", bench.engine.model, model_help());
   add_load_flags(app, bench.engine, LoadLevel::kRunning);
 }
 
@@ -345,24 +345,55 @@ std::string tidy_help(std::string help) {
   return help;
 }
 
+// What to type in place of a command or flag of ollama or llama.cpp.
+constexpr std::pair<std::string_view, std::string_view> kCounterparts[] = {
+    {"run", "`stretto chat MODEL` or `stretto generate MODEL PROMPT`"},
+    {"show", "`stretto info MODEL`"},
+    {"ls", "`stretto list`"},
+    {"help", "`stretto --help` or `stretto COMMAND --help`"},
+    {"-n", "--max-tokens"},
+    {"--n-predict", "--max-tokens"},
+    {"-c", "--max-context"},
+    {"--ctx-size", "--max-context"},
+    {"-t", "--threads"},
+    {"-ngl", "--device"},
+    {"--n-gpu-layers", "--device"},
+    {"-f", "--prompt-file"},
+    {"--repeat-penalty", "--repetition-penalty"},
+};
+
+// The end of the message about a word that is none of `names`.
+std::string advise(std::string_view word, const std::vector<std::string>& names) {
+  for (const auto& [theirs, ours] : kCounterparts) {
+    const bool applies = !ours.starts_with('-') || std::ranges::count(names, ours) > 0;
+    if (theirs == word && applies) return strformat("; use {}", ours);
+  }
+  const std::string suggestion = suggest_name(word, names);
+  return suggestion.empty() ? "; see --help" : suggestion;
+}
+
 // A misspelt word is the likely cause of whatever else went wrong, so it is reported first.
 void reject_unknown_words(CLI::App& app) {
   const std::vector<CLI::App*> chosen = app.get_subcommands();
   const std::vector<std::string> unknown = app.remaining(true);
   if (unknown.empty()) return;
-  const auto flag = std::ranges::find_if(unknown, [](const std::string& word) { return word.starts_with("--"); });
+  const auto flag = std::ranges::find_if(
+      unknown, [](const std::string& word) { return word.size() > 1 && word.starts_with('-') && word != "--"; });
   std::vector<std::string> names;
   if (chosen.empty() && !unknown.front().starts_with('-')) {
     for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
-    reject("unknown command '{}'{}", unknown.front(), suggest_name(unknown.front(), names));
+    reject("unknown command '{}'{}", unknown.front(), advise(unknown.front(), names));
   }
-  if (flag == unknown.end()) reject("unexpected argument '{}'; see --help", unknown.front());
+  if (flag == unknown.end()) {
+    const bool takes_prompt = !chosen.empty() && chosen.front()->get_name() == "generate";
+    reject("unexpected argument '{}'; {}", unknown.front(), takes_prompt ? "put the prompt in quotes" : "see --help");
+  }
   for (const CLI::Option* option : (chosen.empty() ? app : *chosen.front()).get_options()) {
     for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
   }
   const std::string typed = flag->substr(0, flag->find('='));
   if (!chosen.empty() && std::ranges::count(names, typed) > 0) reject("{} belongs after the command", typed);
-  reject("unknown option {}{}", typed, suggest_name(typed, names));
+  reject("unknown option {}{}", typed, advise(typed, names));
 }
 
 }  // namespace

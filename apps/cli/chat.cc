@@ -3,6 +3,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/home.h"
+#include "base/spelling.h"
 #include "cli/input.h"
 #include "cli/interrupt.h"
 #include "cli/line_editor.h"
@@ -31,6 +32,15 @@ std::pair<std::string_view, std::string_view> split_word(std::string_view text) 
   return {text.substr(0, end), trim(text.substr(end))};
 }
 
+// Other words that begin with a slash, such as paths, are the start of a message.
+void refuse_misspelt_command(std::string_view word) {
+  const std::vector<std::string> commands = {"/system", "/set", "/image", "/save", "/clear", "/exit", "/help"};
+  if (word.rfind('/') != 0 || std::ranges::count(commands, word) > 0) return;
+  if (const std::string advice = suggest_name(word, commands); !advice.empty()) {
+    reject("unknown command {}{} To send the line as it is, begin it with a space", word, advice);
+  }
+}
+
 class Chat {
  public:
   explicit Chat(const ChatCommand& command)
@@ -45,10 +55,10 @@ class Chat {
   // Tells whether the chat goes on. A message that throws is left out of the conversation.
   bool take(std::string_view line) {
     const auto [word, rest] = split_word(line);
-    if (line == "/exit") return false;
-    if (line == "/help") {
+    if (rest.empty() && (word == "/exit" || word == "/bye")) return false;
+    if (rest.empty() && (word == "/help" || word == "/?")) {
       Output::messages().write(kHelp);
-    } else if (line == "/clear") {
+    } else if (rest.empty() && word == "/clear") {
       turns_.clear();
       first_turn_ = 0;
       images_.clear();
@@ -61,6 +71,7 @@ class Chat {
     } else if (word == "/save") {
       save(required(rest, "/save FILE"));
     } else if (!trim(line).empty()) {
+      refuse_misspelt_command(word);
       answer(line);
     }
     return !interrupted();
@@ -81,6 +92,7 @@ class Chat {
 
   void set_option(std::string_view assignment) {
     const auto [typed, value] = split_word(assignment);
+    if (typed == "parameter" && !value.empty()) return set_option(value);  // As ollama spells it.
     std::string name(typed);
     std::ranges::replace(name, '-', '_');
     const auto option = std::ranges::find(request_options(), name, &OptionInfo::name);
@@ -100,6 +112,7 @@ class Chat {
     if (std::filesystem::exists(path)) reject("{} exists already", file);
     std::ofstream stream(path);
     if (!(stream << dump_json(conversation(0)) << '\n' << std::flush)) fail("cannot write {}", file);
+    Output::messages().write_text(strformat("Wrote {}\n", file), Ink::kDim);
   }
 
   // The oldest turns are left out until the reply has room. They stay in the conversation for /save.

@@ -28,6 +28,27 @@ def test_the_model_and_the_prompt_are_plain_arguments(stretto, models):
     assert len(json.loads(stretto("batch", qwen3, "-", stdin=line).stdout)["token_ids"]) == 1
 
 
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("run M", "use `stretto chat MODEL`"),
+        ("generate M Hi -n 5", "unknown option -n; use --max-tokens"),
+        ("generate M Hi -ngl 99", "unknown option -ngl; use --device"),
+        ("serve M --ctx-size=512", "unknown option --ctx-size; use --max-context"),
+        ("chat M --temp 0.5", "did you mean --temperature"),
+        ("list -n 5", "unknown option -n; see --help"),
+        ("generate M why is the sky blue", "put the prompt in quotes"),
+    ],
+)
+def test_the_words_of_other_programs_get_advice(stretto, words, advice):
+    assert advice in stretto(*words.split(), status=2).stderr
+
+
+def test_bench_takes_the_model_as_a_plain_argument(stretto, models):
+    done = stretto("bench", models / "qwen3", "--sections", "prefill", "--prefill", 8, "--context", 8, "--json")
+    assert json.loads(done.stdout)["prefill"]
+
+
 def test_piped_text_joins_a_plain_prompt_only(stretto, models):
     def prompt(*words, stdin=b""):
         done = stretto("generate", models / "qwen3", *words, "--json", "--max-tokens", 1, stdin=stdin)
@@ -92,6 +113,14 @@ def test_chat_commands(command, run, tmp_path):
     wrong = {"/set temprature 1": "did you mean temperature", "/set top_p 7": "top_p is 7", "/set": "expected /set"}
     for line, message in (wrong | {f"/save {saved}": "exists already"}).items():
         assert message in run(command("chat"), stdin=line.encode(), status=2).stderr
+
+
+def test_chat_knows_the_spellings_of_ollama_and_refuses_a_misspelt_command(command, run):
+    done = run(command("chat"), stdin=f"/?\n/set parameter max_tokens 1\n{COUNT}\n/bye\n{COUNT}".encode())
+    assert ("/set NAME VALUE" in done.stderr, done.stdout) == (True, "3\n")
+    assert "did you mean /system?" in run(command("chat"), stdin=b"/sytem Be brief.", status=2).stderr
+    done = run(command("chat", "--max-tokens", 1), stdin=b" /sytem\n/usr is what?\n/sav/e")
+    assert done.stderr.count("1 tokens") == 3
 
 
 def test_chat_drops_the_oldest_turns_when_the_context_is_full(command, run):
