@@ -337,6 +337,15 @@ void hide_rare_flags(CLI::App& command) {
   }
 }
 
+// Shows only an option's type after its name, and not which others it excludes.
+class HelpFormatter : public CLI::Formatter {
+ public:
+  std::string make_option_opts(const CLI::Option* option) const override {
+    if (option->get_expected_max() == 0) return "";
+    return strformat(" {}{}", option->get_type_name(), option->get_required() ? " (required)" : "");
+  }
+};
+
 // CLI11 marks each --no- form with the value that it stands for.
 std::string tidy_help(std::string help) {
   constexpr std::string_view kMark = "{false}";
@@ -380,7 +389,7 @@ void reject_unknown_words(CLI::App& app) {
   const auto flag = std::ranges::find_if(
       unknown, [](const std::string& word) { return word.size() > 1 && word.starts_with('-') && word != "--"; });
   std::vector<std::string> names;
-  if (chosen.empty() && !unknown.front().starts_with('-')) {
+  if (!app.remaining().empty() && !unknown.front().starts_with('-')) {
     for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
     reject("unknown command '{}'{}", unknown.front(), advise(unknown.front(), names));
   }
@@ -403,6 +412,7 @@ Command parse_arguments(int argc, const char* const* argv) {
   app.set_version_flag("--version", strformat("stretto {}\n", version()));
   app.set_help_all_flag("--help-all", "Print this help with every flag");
   app.require_subcommand(0, 1);
+  app.formatter(std::make_shared<HelpFormatter>());
   app.get_formatter()->column_width(38);
   app.get_formatter()->right_column_width(62);
 
@@ -428,6 +438,8 @@ Command parse_arguments(int argc, const char* const* argv) {
   } catch (const CLI::CallForAllHelp&) {
     return PrintCommand{tidy_help(app.help())};
   } catch (const CLI::CallForHelp&) {
+    // llama.cpp's flag for a model on the Hub reads as -h -f.
+    if (std::count(argv, argv + argc, std::string_view("-hf")) > 0) reject("unknown option -hf; use -m, or no flag");
     for (CLI::App* command : app.get_subcommands()) hide_rare_flags(*command);
     return PrintCommand{tidy_help(app.help())};
   } catch (const CLI::CallForVersion& call) {

@@ -73,7 +73,7 @@ void add_input(const GenerateCommand& command, Json& request) {
   std::string prompt = read_prompt(command);
   if (prompt.empty() && !command.raw) prompt = usual_message;
   if (prompt.empty() && command.images.empty()) {
-    reject("the prompt is empty; give one by --prompt, --prompt-file or standard input");
+    reject("the prompt is empty; give one after the model, or by --prompt, --prompt-file or standard input");
   }
   if (command.raw) {
     request["prompt"] = make_text(prompt, "the prompt");

@@ -32,6 +32,8 @@ def test_the_model_and_the_prompt_are_plain_arguments(stretto, models):
     ("words", "advice"),
     [
         ("run M", "use `stretto chat MODEL`"),
+        ("help generate", "use `stretto --help`"),
+        ("chat -hf M", "unknown option -hf; use -m"),
         ("generate M Hi -n 5", "unknown option -n; use --max-tokens"),
         ("generate M Hi -ngl 99", "unknown option -ngl; use --device"),
         ("serve M --ctx-size=512", "unknown option --ctx-size; use --max-context"),
