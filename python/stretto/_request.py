@@ -5,16 +5,26 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from ._types import InvalidArgumentError
 
-# A user's message, as text or as a list of texts and PIL images; or a list of messages.
-Chat = str | Sequence[Any]
+
+@runtime_checkable
+class _Image(Protocol):
+    """A PIL image, known by its methods so that Pillow need not be installed."""
+
+    def getbands(self) -> tuple[str, ...]: ...
+
+    def save(self, fp: Any) -> None: ...
+
+
+# A user's message, as text, a PIL image, or a list of those; or a list of messages.
+Chat = str | Sequence[Any] | _Image
 
 
 def _is_image(value: Any) -> bool:
-    return hasattr(value, "getbands") and hasattr(value, "save")
+    return isinstance(value, _Image)
 
 
 def _image_part(image: Any) -> dict[str, Any]:
@@ -51,9 +61,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, type):
         if hasattr(value, "model_json_schema"):
             return value.model_json_schema()
-    elif hasattr(value, "model_dump"):
+        raise TypeError(f"the class {value.__name__} is not a Pydantic model")
+    if hasattr(value, "model_dump"):
         return value.model_dump(mode="json", exclude_none=True)
-    elif hasattr(value, "tolist"):
+    if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"a value of type {type(value).__name__} cannot be an option")
 
@@ -70,10 +81,14 @@ def make_request(chat: Chat | None, options: Mapping[str, Any]) -> str:
     if chat is not None:
         if "messages" in fields:
             raise InvalidArgumentError("the messages were given twice")
+        if _is_image(chat):
+            chat = [chat]
         is_content = isinstance(chat, str) or (isinstance(chat, Sequence) and any(map(_is_image, chat)))
         fields["messages"] = [{"role": "user", "content": chat}] if is_content else chat
     if isinstance(fields.get("messages"), list | tuple):
         fields["messages"] = [_message(message) for message in fields["messages"]]
+    if isinstance(bias := fields.get("logit_bias"), Mapping):  # JSON's keys cannot be NumPy's or PyTorch's integers.
+        fields["logit_bias"] = {token.item() if hasattr(token, "item") else token: add for token, add in bias.items()}
     if isinstance(model := fields.get("response_format"), type):
         fields["response_format"] = {"type": "json_schema", "json_schema": {"name": model.__name__, "schema": model}}
     return to_json(fields)

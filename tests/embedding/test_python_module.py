@@ -36,6 +36,7 @@ def test_generate_takes_each_kind_of_input(model):
     assert result.top_logprobs[0][result.token_ids[0]] == result.logprobs[0]
     assert model.generate([{"role": "user", "content": COUNT}]).text == COUNTED
     assert model.generate(prompt_token_ids=numpy.array(result.prompt_token_ids)).text == COUNTED
+    assert model.generate(COUNT, logit_bias={numpy.int64(17): 100}, max_tokens=2).token_ids == [17, 17]
     assert model.info["family"] == "nemotron_labs_diffusion"
 
 
@@ -72,6 +73,8 @@ def test_errors_name_their_cause(stretto, model, tmp_path):
         model.generate(COUNT, temprature=1)
     with pytest.raises(stretto.InvalidArgumentError, match="type object"):
         model.generate(COUNT, stop=object())
+    with pytest.raises(stretto.InvalidArgumentError, match="the class Path is not a Pydantic model"):
+        model.generate(COUNT, response_format=Path)
     with pytest.raises(stretto.Error, match=r"config\.json"):
         stretto.load(tmp_path)
 
@@ -184,4 +187,5 @@ def test_pil_images_are_parts_of_a_message(stretto, models):
         parts = [{"type": "image", "image": red}, {"type": "text", "text": COUNT}]
         chats = [[red, COUNT], [{"role": "user", "content": parts}], [blue, COUNT]]
         short, long, other = (result.logprobs for result in engine.batch(chats, **options))
+        assert engine.tokenize(red) == engine.tokenize([red])
     assert short == long != other
