@@ -87,8 +87,8 @@ void tighten(std::optional<Bound>& bound, const Json& schema, const char* inclus
   for (const char* keyword : {inclusive, exclusive}) {
     const Json* limit = find_keyword(schema, keyword);
     if (limit == nullptr || !limit->is_number()) continue;
-    const Bound given{limit->get<long double>(), keyword == exclusive || (flag != nullptr && *flag == true)};
-    if (!bound || inward * (given.value - bound->value) > 0 || (given.value == bound->value && given.exclusive)) {
+    const Bound given{Number::of(*limit), keyword == exclusive || (flag != nullptr && *flag == true)};
+    if (!bound || (given.value == bound->value ? given.exclusive : (given.value > bound->value) == (inward > 0))) {
       bound = given;
     }
   }
@@ -356,8 +356,7 @@ bool SchemaReader::admits_parts(const Demands& demands, const Json& value, int d
     const auto divides = [&](const Json* step) {
       return type_of(value.get<double>() / step->get<double>()) == kInteger;
     };
-    return demands.range().in_range(value.get<long double>()) &&
-           std::ranges::all_of(demands.values_of("multipleOf"), divides);
+    return demands.range().in_range(Number::of(value)) && std::ranges::all_of(demands.values_of("multipleOf"), divides);
   }
   if (value.is_array()) {
     const bool unique =

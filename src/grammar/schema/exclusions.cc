@@ -79,10 +79,10 @@ class Narrower {
     }
     const NumberDemands range = rival.range();
     if (range.low && !range.high) {
-      return narrow({{range.low->exclusive ? "maximum" : "exclusiveMaximum", static_cast<double>(range.low->value)}});
+      return narrow({{range.low->exclusive ? "maximum" : "exclusiveMaximum", range.low->value.nearest}});
     }
     if (!range.high || range.low) return false;
-    return narrow({{range.high->exclusive ? "minimum" : "exclusiveMinimum", static_cast<double>(range.high->value)}});
+    return narrow({{range.high->exclusive ? "minimum" : "exclusiveMinimum", range.high->value.nearest}});
   }
 
   bool narrow(Json schema) {

@@ -6,8 +6,11 @@
 #include <compare>
 #include <map>
 #include <string_view>
+#include <utility>
 
+#include "base/decimal.h"
 #include "base/format.h"
+#include "base/json.h"
 
 namespace stretto::grammar {
 namespace {
@@ -15,16 +18,22 @@ namespace {
 // Numbers have a limited length, so that they end and stay finite.
 constexpr const char* kIntegerRule = R"("-"? ("0" | [1-9] [0-9]{0,18}))";
 constexpr const char* kFractionRule = R"(("." [0-9]{1,20})? ([eE] [+\-]? [0-9]{1,2})?)";
-constexpr long double kLargestInteger = 999'999'999'999'999'999;
-constexpr long double kLargestNumber = 999'999'999'999'999;
+constexpr int64_t kLargestInteger = 999'999'999'999'999'999;
+constexpr int64_t kLargestNumber = 999'999'999'999'999;
 constexpr int kDecimals = 6;  // Of a number in a range.
+constexpr int kUnitsInOne = 1'000'000;
 
 constexpr std::string_view kAlphabet = "-.0123456789";  // Character i is of class i + 1.
 
+// A number as a multiple of its last decimal.
+using Units = __int128;
+
+Units magnitude(Units units) { return units < 0 ? -units : units; }
+
 // A limit on a number's magnitude.
 struct Digits {
-  Digits(long double units, int decimals)
-      : all(strformat("{:0{}.0f}", units, decimals + 1)), whole(static_cast<int>(all.size()) - decimals) {}
+  Digits(Units units, int decimals)
+      : all(strformat("{:0{}}", units, decimals + 1)), whole(static_cast<int>(all.size()) - decimals) {}
 
   std::string all;  // With no point.
   int whole;        // How many come before the point.
@@ -44,13 +53,12 @@ struct Prefix {
 
 class RangeAutomaton {
  public:
-  // The limits are in units of the last decimal.
-  RangeAutomaton(long double first, long double last, int decimals, int multiple)
+  RangeAutomaton(Units first, Units last, int decimals, int multiple)
       : decimals_(decimals),
         multiple_(multiple),
         has_sign_{last >= 0, first < 0},
-        limits_{{{Digits(first > 0 ? first : 0, decimals), Digits(std::abs(last), decimals)},
-                 {Digits(std::max(-last, 1.0L), decimals), Digits(std::abs(first), decimals)}}} {}
+        limits_{{{Digits(first > 0 ? first : 0, decimals), Digits(magnitude(last), decimals)},
+                 {Digits(std::max<Units>(-last, 1), decimals), Digits(magnitude(first), decimals)}}} {}
 
   Dfa build() const {
     Dfa dfa;
@@ -117,22 +125,40 @@ class RangeAutomaton {
   std::array<std::array<Digits, 2>, 2> limits_;  // The least and the greatest magnitude.
 };
 
-// The number nearest to one end of the range that is still within it, in units of 1 / scale. `inward` is 1 for the
-// lower end, and -1 for the upper. A fraction is judged as the double that its reader will make of it.
-long double innermost(const std::optional<Bound>& bound, int inward, long double scale, long double largest) {
-  if (!bound || inward * bound->value < -largest) return -inward * largest * scale;
-  if (inward * bound->value > largest) return inward * 2 * largest * scale;
-  long double units = std::round(bound->value * scale);
+Number exactly(Units integer) {
+  const auto nearest = static_cast<double>(integer);
+  return {nearest, static_cast<int>(integer - static_cast<Units>(nearest))};
+}
+
+// The number nearest to one end of the range that is still within it. `inward` is 1 for the lower end, and -1 for the
+// upper. A fraction is judged as the double that its reader will make of it.
+Units innermost(const std::optional<Bound>& bound, int inward, bool whole) {
+  const Units largest = whole ? kLargestInteger : kLargestNumber;
+  const Units scale = whole ? 1 : kUnitsInOne;
+  const auto is_further_in = [&](Number a, Number b) { return inward > 0 ? a > b : a < b; };
+  if (!bound || is_further_in(exactly(-inward * largest), bound->value)) return -inward * largest * scale;
+  if (is_further_in(bound->value, exactly(inward * largest))) return inward * largest * scale * 2;
+
+  double whole_part = 0;
+  const double fraction = std::modf(bound->value.nearest, &whole_part);
+  Units units = (static_cast<Units>(whole_part) + bound->value.rest) * scale +
+                std::llround(fraction * static_cast<double>(scale));
   while (true) {
-    const long double margin = inward * ((scale == 1 ? units : static_cast<double>(units / scale)) - bound->value);
-    if (margin > 0 || (margin == 0 && !bound->exclusive)) return units;
-    units += inward * (scale == 1 ? 1 : std::max(1.0L, std::round(std::abs(units) * 0x1p-52L)));
+    const Number read = whole ? exactly(units) : Number{parse_double(strformat("{}e-{}", units, kDecimals)).value()};
+    if (is_further_in(read, bound->value) || (read == bound->value && !bound->exclusive)) return units;
+    // Far from zero, many decimals are read as one double.
+    units += inward * (whole ? 1 : std::max<Units>(1, magnitude(units) >> 53));
   }
 }
 
 }  // namespace
 
-bool NumberDemands::in_range(long double value) const {
+Number Number::of(const Json& number) {
+  if (number.is_number_float()) return {number.get<double>()};
+  return number.is_number_unsigned() ? exactly(number.get<uint64_t>()) : exactly(number.get<int64_t>());
+}
+
+bool NumberDemands::in_range(Number value) const {
   return (!low || (low->exclusive ? value > low->value : value >= low->value)) &&
          (!high || (high->exclusive ? value < high->value : value <= high->value));
 }
@@ -142,14 +168,12 @@ std::optional<std::string> add_number(Rules& rules, const NumberDemands& demands
     return rules.add(kIntegerRule) + (demands.whole ? "" : ' ' + rules.add(kFractionRule));
   }
   const int decimals = demands.whole ? 0 : kDecimals;
-  const long double scale = std::pow(10.0L, decimals);
-  const long double largest = demands.whole ? kLargestInteger : kLargestNumber;
-  const long double first = innermost(demands.low, 1, scale, largest);
-  const long double last = innermost(demands.high, -1, scale, largest);
+  const Units first = innermost(demands.low, 1, demands.whole);
+  const Units last = innermost(demands.high, -1, demands.whole);
   if (first > last) return std::nullopt;
   const auto dfa = std::make_shared<Dfa>(RangeAutomaton(first, last, decimals, demands.multiple).build());
   rules.spend_parts(dfa->states() / 2);
-  return rules.terminal({strformat("number {:.0f} {:.0f} {} {}", first, last, decimals, demands.multiple), dfa}, {});
+  return rules.terminal({strformat("number {} {} {} {}", first, last, decimals, demands.multiple), dfa}, {});
 }
 
 }  // namespace stretto::grammar

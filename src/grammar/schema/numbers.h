@@ -1,20 +1,32 @@
 // Rules for JSON numbers.
 #pragma once
 
+#include <compare>
 #include <optional>
 #include <string>
 
+#include "base/json_fwd.h"
 #include "grammar/rules.h"
 
 namespace stretto::grammar {
 
+// A JSON number, held exactly: a double alone would round the largest integers.
+struct Number {
+  static Number of(const Json& number);
+
+  auto operator<=>(const Number&) const = default;  // NOLINT(modernize-use-nullptr): the implicit 0 is no pointer.
+
+  double nearest;
+  int rest = 0;  // What rounding an integer to `nearest` lost.
+};
+
 struct Bound {
-  long double value;  // Holds any int64 too.
+  Number value;
   bool exclusive = false;
 };
 
 struct NumberDemands {
-  bool in_range(long double value) const;
+  bool in_range(Number value) const;
 
   std::optional<Bound> low;
   std::optional<Bound> high;

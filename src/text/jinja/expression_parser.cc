@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/decimal.h"
 #include "base/error.h"
 #include "text/jinja/builtins.h"
 
@@ -337,18 +338,19 @@ const Node* ExpressionParser::parse_number() {
   const Lexeme& number = lexemes_[next_++];
   const char* begin = number.text.c_str();
   const char* end = begin + number.text.size();
-  const auto check = [&](std::from_chars_result result) {
-    if (result.ec != std::errc() || result.ptr != end) fail_syntax(number.line, "a number is malformed or too large");
+  const auto check = [&](bool is_valid) {
+    if (!is_valid) fail_syntax(number.line, "a number is malformed or too large");
   };
   if (number.kind == LexemeKind::kFloat) {
-    double real = 0;
-    check(std::from_chars(begin, end, real));
-    return make_constant(Value::of_float(real));
+    const std::optional<double> real = parse_double(number.text);
+    check(real.has_value());
+    return make_constant(Value::of_float(*real));
   }
   const int prefix = begin[1] | ('a' - 'A');
   const int base = prefix == 'x' ? 16 : prefix == 'o' ? 8 : prefix == 'b' ? 2 : 10;
   int64_t integer = 0;
-  check(std::from_chars(begin + (base == 10 ? 0 : 2), end, integer, base));
+  const auto [last, error] = std::from_chars(begin + (base == 10 ? 0 : 2), end, integer, base);
+  check(error == std::errc() && last == end);
   return make_constant(Value::of_int(integer));
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <string>
 
+#include "base/decimal.h"
 #include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/formatting.h"
@@ -23,19 +24,21 @@ Text indentation(Arena& arena, const Value& width) {
   return width.is_string() ? width.text() : repeat(arena, Text(" "), width.integer());
 }
 
-// The number that a string spells, white space and a plus sign aside. `base` is left out for a float.
-template <class Number, class... Base>
-std::optional<Number> parse_number(Arena& arena, const Text& text, Base... base) {
+// The number that a string spells, white space and a plus sign aside.
+std::string_view digits_of(Arena& arena, const Text& text) {
   arena.spend_bytes(text.size());
-  std::string_view digits = strip(arena, text, Side::kBoth, std::nullopt).view();
-  if (digits.starts_with('+')) digits.remove_prefix(1);
-  Number number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number, base...);
+  const std::string_view digits = strip(arena, text, Side::kBoth, std::nullopt).view();
+  return digits.substr(digits.starts_with('+') ? 1 : 0);
+}
+
+std::optional<int64_t> parse_integer(std::string_view digits, int base) {
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number, base);
   return error == std::errc() && end == digits.data() + digits.size() ? std::optional(number) : std::nullopt;
 }
 
 std::optional<double> as_float(Arena& arena, const Value& value) {
-  if (value.is_string()) return parse_number<double>(arena, value.text());
+  if (value.is_string()) return parse_double(digits_of(arena, value.text()));
   return value.is_number() || value.is_undefined() ? std::optional(value.real()) : std::nullopt;
 }
 
@@ -49,7 +52,9 @@ Value int_filter(const Call& call) {
   const auto [fallback, base] = call.bind("default", "base");
   if (call.self.is_integral()) return Value::of_int(call.self.integer());
   if (const int64_t radix = base.integer_or(10); call.self.is_string() && radix >= 2 && radix <= 36) {
-    if (const auto integer = parse_number<int64_t>(call.arena, call.self.text(), radix)) return Value::of_int(*integer);
+    if (const auto integer = parse_integer(digits_of(call.arena, call.self.text()), radix)) {
+      return Value::of_int(*integer);
+    }
   }
   const std::optional<double> real = as_float(call.arena, call.self);
   if (!real || !std::isfinite(*real)) return fallback.or_else(Value::of_int(0));
@@ -72,7 +77,7 @@ Value round_filter(const Call& call) {
   if (call.self.is_integral()) return Value::of_int(call.self.integer());
   // Python rounds the exact decimal expansion, which scaling first would disturb.
   const std::string decimal = strformat("{:.{}f}", real, digits);
-  return Value::of_float(parse_number<double>(call.arena, Text(decimal)).value_or(real));
+  return Value::of_float(parse_double(digits_of(call.arena, Text(decimal))).value_or(real));
 }
 
 Value abs_filter(const Call& call) { return std::signbit(call.only_self().real()) ? negate(call.self) : call.self; }
