@@ -3,8 +3,7 @@
 #include "grammar/matching/graph.h"
 
 #include <grammar_functor.h>
-#include <lark_converter.h>
-#include <support/utils.h>
+#include <grammar_parser.h>
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
@@ -25,16 +24,6 @@ void LogFatalImpl(const std::string& /*file*/, int /*lineno*/, const std::string
 }
 
 void LogMessageImpl(const std::string& /*file*/, int /*lineno*/, int /*level*/, const std::string& /*message*/) {}
-
-Grammar LarkToGrammar(const std::string& /*lark_string*/, const std::optional<TokenizerInfo>& /*tokenizer_info*/,
-                      const std::vector<NamedGrammar>& /*named_grammars*/) {
-  stretto::fail("XGrammar was built without Lark");
-}
-
-Result<Grammar, StructuralTagError> StructuralTagToGrammar(const std::string& /*structural_tag_json*/,
-                                                           const std::optional<TokenizerInfo>& /*tokenizer_info*/) {
-  stretto::fail("XGrammar was built without structural tags");
-}
 
 }  // namespace xgrammar
 // NOLINTEND(readability-identifier-naming)
@@ -81,7 +70,7 @@ void isolate_repeats(std::vector<Graph::State>& states) {
 // XGrammar's optimizer, less the passes that serve only its own matcher. One of them writes counted repeats out, in a
 // form that is ambiguous above 128; the chart counts repeats itself.
 xgrammar::Grammar parse_to_automata(const std::string& ebnf) {
-  xgrammar::Grammar parsed = xgrammar::Grammar::FromEBNF(ebnf);
+  xgrammar::Grammar parsed = xgrammar::GrammarNormalizer::Apply(xgrammar::ParseEBNF(ebnf));
   for (int rule = 0; rule < parsed->NumRules(); ++rule) {
     const auto& attributes = parsed->GetRule(rule);
     if (attributes.max_tokens >= 0 || attributes.max_chars >= 0 || attributes.is_lazy || attributes.temperature) {
