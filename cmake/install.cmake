@@ -28,12 +28,13 @@ endfunction()
 set_run_paths(stretto bin ${origin}/../lib/stretto)
 set_run_paths(stretto_library lib ${origin}/stretto)
 
-# The C++ runtime and OpenSSL must be the system's, since other code in the process uses those too.
+# The C++ runtime must be the system's, since other code in the process uses it too.
 if(NOT CMAKE_CROSSCOMPILING)
   install(RUNTIME_DEPENDENCY_SET libraries
     DESTINATION lib/stretto
+    COMPONENT libraries
     DIRECTORIES ${prefix_libraries}
-    PRE_EXCLUDE_REGEXES "^lib(stdc\\+\\+|gcc_s|crypto|c|m|dl|rt|pthread)\\.so" "^ld-"
+    PRE_EXCLUDE_REGEXES "^lib(stdc\\+\\+|gcc_s|c|m|dl|rt|pthread)\\.so" "^ld-"
     POST_EXCLUDE_REGEXES "^/(usr/)?lib")
 endif()
 

@@ -1,7 +1,6 @@
 #include "checkpoint/hub/http.h"
 
 #include <curl/curl.h>
-#include <dlfcn.h>
 
 #include <array>
 #include <charconv>
@@ -11,6 +10,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "checkpoint/hub/settings.h"
+#include "checkpoint/hub/system_library.h"
 #include "checkpoint/names.h"
 
 namespace stretto {
@@ -22,27 +22,12 @@ constexpr int kMaxRedirects = 20;
 constexpr size_t kMaxIgnoredBytes = 1 << 20;  // Headers, and the page that comes with an error or a redirect.
 constexpr long kReceiveBufferBytes = 512 << 10;
 
-// The library stays loaded, since it cannot be unloaded safely.
 class Curl {
-  static void* open_library() {
-    for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4", "libcurl.4.dylib"}) {
-      if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return library;
-    }
-    fail("downloading needs libcurl, which is not installed (on Debian and Ubuntu: apt install libcurl4)");
-  }
-
-  template <class Function>
-  Function* find(const char* name) const {
-    void* symbol = dlsym(library_, name);
-    if (symbol == nullptr) fail("the installed libcurl has no {}", name);
-    return reinterpret_cast<Function*>(symbol);
-  }
-
   Curl() {
     if (global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) fail("libcurl could not start");
   }
 
-  void* library_ = open_library();
+  const SystemLibrary library_{"libcurl", {"libcurl.so.4", "libcurl-gnutls.so.4", "libcurl.4.dylib"}, "libcurl4"};
 
  public:
   static const Curl& get() {
@@ -50,7 +35,8 @@ class Curl {
     return curl;
   }
 
-#define STRETTO_CURL_FUNCTION(name) decltype(curl_##name)* const name = find<decltype(curl_##name)>("curl_" #name)
+#define STRETTO_CURL_FUNCTION(name) \
+  decltype(curl_##name)* const name = library_.find<decltype(curl_##name)>("curl_" #name)
   STRETTO_CURL_FUNCTION(global_init);
   STRETTO_CURL_FUNCTION(easy_init);
   STRETTO_CURL_FUNCTION(easy_cleanup);
