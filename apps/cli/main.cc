@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <new>
 
 #include "cli/arguments.h"
@@ -31,6 +32,9 @@ int run_command_line(int argc, const char* const* argv) {
 }  // namespace stretto::cli
 
 int main(int argc, char** argv) {
+  // The ncurses that comes with the program knows only the folder where it was first installed, which is the last,
+  // empty entry. The environment may change only while there is one thread.
+  setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo:", /*overwrite=*/0);
   const int status = stretto::cli::run_command_line(argc, argv);
   stretto::cli::raise_deferred_signal();
   return status;
