@@ -23,9 +23,6 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch
   add_link_options(LINKER:--allow-shlib-undefined)
 endif()
 
-if(STRETTO_NATIVE AND EXISTS /proc/cpuinfo)
-  file(STRINGS /proc/cpuinfo avx2 REGEX "^flags.* avx2 " LIMIT_COUNT 1)
-  if(avx2)
-    set(STRETTO_CPU_TARGETS two CACHE STRING "")
-  endif()
+if(STRETTO_NATIVE)
+  set(STRETTO_CPU_TARGETS native CACHE STRING "")
 endif()

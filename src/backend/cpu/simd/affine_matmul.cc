@@ -64,6 +64,10 @@ struct QuadDot {
       sums += reinterpret_cast<Sums>(kNarrowSums ? pairs.raw : widen(pairs).raw);
       asm volatile("" : "+x"(sums));  // Or GCC does all the multiplications first, and spills their results.
       return sums;
+#elif HWY_TARGET == HWY_NEON && !defined(__ARM_FEATURE_DOTPROD)
+      // The compiler offers no intrinsic for an extension that the target does not name; see targets.h.
+      asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(w.raw), "w"(x.raw));
+      return sums;
 #else
       return reinterpret_cast<Sums>(hn::SumOfMulQuadAccumulate(kI32, w, x, as<Ints>(sums)).raw);
 #endif
