@@ -333,6 +333,22 @@ def test_stop_frees_the_slot(page, serve, models, tmp_path):
         server.wait_for_load(running=0)
 
 
+def test_a_canvas_is_shown_while_it_forms_and_a_stopped_race_has_no_verdict(page, serve, models, tmp_path):
+    with serve(with_long_context(models / "nemotron", tmp_path / "model"), "--ignore-eos") as server:
+        page.open(server)
+        page.click("#methods label:has([value=diffusion])")
+        page.enter("#message", STORY)
+        page.until("one('[aria-busy=true] .answer .draft .guess') != null")
+        page.click("#stop")
+        page.answer()
+        page.click("#race")
+        page.until("one('.race .answer').textContent.includes('Hana')")
+        page.click("#stop")
+        page.answer()
+        assert (page.texts(".draft"), page.texts(".race .verdict")) == ([], [""])
+        server.wait_for_load(running=0)
+
+
 def test_image(page, shared_server, tmp_path):
     server = shared_server("diffusion-gemma")
     Image.new("RGB", (96, 96), "teal").save(tmp_path / "teal.png")

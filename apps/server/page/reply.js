@@ -4,6 +4,9 @@ import { copyButton, element, fromTemplate, showProblem } from "./dom.js";
 import { Prose } from "./markdown.js";
 
 const REPLAY_STEP_MS = 280;
+// The engine may be on the same processor, so drawing a reply as it comes takes only this share of the time.
+const DRAWING_SHARE = 0.1;
+const MAX_WAIT_MS = 1000;
 
 // A reply is plain data, so that it can be stored.
 export function newReply(label, content = "") {
@@ -60,6 +63,7 @@ export class ReplyView {
   #tokens;
   #started = null; // When the first chunk came.
   #nextDraw = null;
+  #drawingMs = 0; // What the last one took.
   #player = null;
 
   constructor(reply, onEdit) {
@@ -96,7 +100,6 @@ export class ReplyView {
     return { canvas, max_tokens: pieces.length };
   }
 
-  // Chunks may come much faster than the screen is drawn.
   add({ choices: [choice], usage, stats }) {
     if (!choice) return;
     const { steps, pieces } = this.reply;
@@ -110,17 +113,12 @@ export class ReplyView {
     }
     const { reasoning_content: reasoning, content } = choice.delta;
     steps.push({ reasoning: reasoning ?? "", content: content ?? "", tokens, frame: choice.draft_frame });
-    this.#nextDraw ??= requestAnimationFrame(() => {
-      this.#nextDraw = null;
-      this.#draw(steps.length);
-      const seconds = (performance.now() - this.#started) / 1000;
-      this.#showFigures(seconds > 0.2 ? [speedFigure(this.#tokens / seconds)] : []);
-    });
+    this.#nextDraw ??= setTimeout(() => this.#drawLive(), Math.min(this.#drawingMs / DRAWING_SHARE, MAX_WAIT_MS));
   }
 
   // Shows the reply as it ended, however that was.
   finish() {
-    cancelAnimationFrame(this.#nextDraw);
+    clearTimeout(this.#nextDraw);
     const { steps, stats, problem } = this.reply;
     if (steps.at(-1)?.frame) steps.push({ reasoning: "", content: "", tokens: 0 });
     this.#slider.max = steps.length;
@@ -130,6 +128,16 @@ export class ReplyView {
     this.root.querySelector(".tools").hidden = !textOf(this.reply);
     showProblem(problem, this.root.querySelector(".error"));
     return this;
+  }
+
+  #drawLive() {
+    const now = performance.now();
+    const seconds = (now - this.#started) / 1000;
+    this.#draw(this.reply.steps.length);
+    this.#showFigures(seconds > 0.2 ? [speedFigure(this.#tokens / seconds)] : []);
+    this.root.getBoundingClientRect(); // Lays the text out now, so that this is timed too.
+    this.#drawingMs = performance.now() - now;
+    this.#nextDraw = null;
   }
 
   #draw(count) {
