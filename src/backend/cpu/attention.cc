@@ -165,40 +165,47 @@ void AttentionWork::add_tiles(int first_row, int end_row, int first_page) {
   }
 }
 
-void AttentionWork::store_kv(Machine& machine, const Attention& op) const {
+void AttentionWork::store_head(const Machine& machine, const Attention& op, int head, int first_row,
+                               int end_row) const {
   const Kernels& kernels = machine.kernels;
-  const int rows = static_cast<int>(rows_.size());
   const int size = shape_.head_size;
   const HeadLayout layout = machine.head_layout(shape_);
+  float key[kMaxHeadSize];
+  float normalized[kMaxHeadSize];
+  for (int row = first_row; row < end_row; ++row) {
+    if (written_pages_[row] == nullptr) continue;
+    normalize_and_rotate(kernels, op, row_of(op.k, row) + head * size, size, op.k_norm, row, key);
+    const float* value = row_of(op.v, row) + head * size;
+    if (op.normalize_v) kernels.norm(value, size, nullptr, op.epsilon, nullptr, 1, normalized);
+    kernels.store_kv_slot(key, op.normalize_v ? normalized : value, layout, rows_[row].slot % kPageSlots,
+                          written_pages_[row] + op.layer_offset + head * layout.bytes());
+  }
+}
+
+void AttentionWork::store_kv(Machine& machine, const Attention& op) const {
+  const int rows = static_cast<int>(rows_.size());
   const int row_blocks = ceil_div(rows, kPageSlots);
   machine.pool.run(shape_.kv_heads * row_blocks, int64_t{rows} * op.k.width * kCostPerNumber, [&](int task, int) {
-    const int head = task / row_blocks;
     const int first = task % row_blocks * kPageSlots;
-    float key[kMaxHeadSize];
-    float normalized[kMaxHeadSize];
-    for (int row = first; row < std::min(rows, first + kPageSlots); ++row) {
-      if (written_pages_[row] == nullptr) continue;
-      normalize_and_rotate(kernels, op, row_of(op.k, row) + head * size, size, op.k_norm, row, key);
-      const float* value = row_of(op.v, row) + head * size;
-      if (op.normalize_v) kernels.norm(value, size, nullptr, op.epsilon, nullptr, 1, normalized);
-      kernels.store_kv_slot(key, op.normalize_v ? normalized : value, layout, rows_[row].slot % kPageSlots,
-                            written_pages_[row] + op.layer_offset + head * layout.bytes());
-    }
+    store_head(machine, op, task / row_blocks, first, std::min(rows, first + kPageSlots));
   });
 }
 
 void AttentionWork::run(Machine& machine, const Attention& op, Scratch& shared) const {
-  if (op.k) store_kv(machine, op);
-  if (!op.q || tiles_.empty()) return;
+  const int tiles = op.q ? static_cast<int>(tiles_.size()) : 0;
+  const int threads = machine.pool.size();
+  const bool split = threads > 1 && chunks_ > tiles && tiles * shape_.kv_heads < kMinTasksPerThread * threads;
 
-  const int tiles = static_cast<int>(tiles_.size());
+  // A task that is the only one to read a head also stores it, which saves a job and leaves the lines in its cache.
+  const bool readers_store = op.k && tiles == 1 && !split;
+  if (op.k && !readers_store) store_kv(machine, op);
+  if (tiles == 0) return;
+
   const int64_t work = visible_keys_ * op.q.width;
   const int most_queries = std::ranges::max(tiles_, {}, &Tile::queries).queries;
   const size_t partials_bytes = most_queries * AttentionChunk::partial_bytes(machine.head_layout(shape_));
   const size_t queries_bytes = sizeof(float) * most_queries * kQueryStride;
 
-  const int threads = machine.pool.size();
-  const bool split = threads > 1 && chunks_ > tiles && tiles * shape_.kv_heads < kMinTasksPerThread * threads;
   auto* all_partials = shared.reserve<std::byte>(split ? partials_bytes * chunks_ * shape_.kv_heads : 0);
   if (split) {
     machine.pool.run(chunks_ * shape_.kv_heads, work, [&](int task, int thread) {
@@ -213,6 +220,7 @@ void AttentionWork::run(Machine& machine, const Attention& op, Scratch& shared) 
   // Later rows see more keys. They go first, so that the threads finish together.
   machine.pool.run(tiles * shape_.kv_heads, split ? work / kChunkKeys : work, [&](int task, int thread) {
     const int kv_head = task / tiles;
+    if (readers_store) store_head(machine, op, kv_head, 0, static_cast<int>(rows_.size()));
     const Tile& tile = tiles_[tiles - 1 - task % tiles];
     TileRun run(*this, machine, op, tile, kv_head);
     auto* memory = machine.thread_scratch[thread].reserve<std::byte>(queries_bytes + partials_bytes);

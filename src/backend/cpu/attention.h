@@ -30,6 +30,7 @@ class AttentionWork {
   class TileRun;
 
   void add_tiles(int first_row, int end_row, int first_page);
+  void store_head(const Machine& machine, const Attention& op, int head, int first_row, int end_row) const;
   void store_kv(Machine& machine, const Attention& op) const;
   int group() const { return shape_.heads / shape_.kv_heads; }
 

@@ -13,16 +13,18 @@ namespace {
 
 // Longer than the host's work between two passes, so that workers sleep only when the engine is idle.
 constexpr std::chrono::microseconds kAwakeTime{1000};
-constexpr int kSpinsPerYield = 64;
 
-// Yielding costs little on a free core, and on a shared one it lets a thread with work run.
+// Longer than the gaps between the jobs of a pass. A yield in such a gap would lose the core to any other program for a
+// whole time slice. After it, a yield costs little on a free core, and on a shared one it lets a thread with work run.
+constexpr std::chrono::microseconds kUnyieldingTime{50};
+
 template <class Ready>
-bool spin_then_yield(const Ready& ready) {
-  for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+bool spin_briefly(const Ready& ready) {
+  constexpr int kSpins = 64;
+  for (int spin = 0; spin < kSpins; ++spin) {
     if (ready()) return true;
     hwy::Pause();
   }
-  std::this_thread::yield();
   return false;
 }
 
@@ -103,13 +105,15 @@ void ThreadPool::serve(int thread) {
   const auto has_job = [&] { return (job = open_job_) > last_job; };
   auto awake_since = std::chrono::steady_clock::now();
   while (!stopping_) {
-    if (spin_then_yield(has_job)) {
+    if (spin_briefly(has_job)) {
       shares_[thread].working = true;
       if (open_job_ == job) take_tasks(thread);
       shares_[thread].working.store(false, std::memory_order_release);
       last_job = job;
       awake_since = std::chrono::steady_clock::now();
-    } else if (std::chrono::steady_clock::now() - awake_since > kAwakeTime) {
+    } else if (const auto idle = std::chrono::steady_clock::now() - awake_since; idle <= kAwakeTime) {
+      if (idle > kUnyieldingTime) std::this_thread::yield();
+    } else {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, [&, seen = wake_calls_] { return stopping_ || wake_calls_ != seen || has_job(); });

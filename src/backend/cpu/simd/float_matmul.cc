@@ -95,6 +95,7 @@ template <class Codes>
 struct FloatTile : TileDefaults {
   using Piece = FloatPiece;
   static constexpr int kMaxHeight = Codes::kHasScales ? 4 : kTileRows;
+  static constexpr int kMemoryBoundRows = kLanes == 16 && !is_quantized(Codes::kFormat) ? 3 : 1;
 
   template <int Height>
   static HWY_NOINLINE HWY_FLATTEN void run(const TileWork<FloatPiece>& work) {

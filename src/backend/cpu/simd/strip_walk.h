@@ -14,6 +14,10 @@ namespace stretto::cpu::HWY_NAMESPACE {
 // So many bytes of weights stay in the first-level cache while every tile of rows passes over them.
 inline constexpr int kChunkBytes = 24 << 10;
 
+// On AMD processors with AVX-512, even a near prefetch disturbs the hardware's prefetcher: on Zen 4, a matmul that
+// waits for memory is up to 6% faster without any.
+inline constexpr bool kLeavesStreamsToHardware = kLanes == 16;
+
 // E4M3 is decoded by moving its fields to those of F16, which leaves it this much too small.
 inline constexpr float kE4m3Deficit = 256;
 
@@ -136,8 +140,8 @@ void walk_strip(const Strip& strip, const StripInput& input, float* sums, const 
   const int blocks = strip.layout.blocks();
   const int block_bytes = strip.layout.block_bytes();
   const int chunk_blocks = std::min(Kernel::chunk_blocks(block_bytes), blocks);
-  const int lead =
-      prefetches_near() && input.rows <= Kernel::kMemoryBoundRows ? kNearBytes : chunk_blocks * block_bytes;
+  const bool streams = prefetches_near() && input.rows <= Kernel::kMemoryBoundRows;
+  const int lead = streams ? kNearBytes : chunk_blocks * block_bytes;
   for (int first = 0; first < blocks; first += chunk_blocks) {
     const std::byte* chunk = strip.data + static_cast<size_t>(first) * block_bytes;
     const int count = std::min(chunk_blocks, blocks - first);
@@ -148,7 +152,7 @@ void walk_strip(const Strip& strip, const StripInput& input, float* sums, const 
         .pieces = std::min(count * input.block_pieces, input.row_pieces - first_piece),
         .resumed = first > 0,
         .ahead = chunk + lead,
-        .ahead_bytes = count * block_bytes};
+        .ahead_bytes = streams && kLeavesStreamsToHardware ? 0 : count * block_bytes};
     walk_rows<Kernel>(work, input, first_piece, sums, extra...);
   }
 }
