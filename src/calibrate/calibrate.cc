@@ -21,7 +21,7 @@ constexpr int kSampleTokens = 512;
 constexpr int kMinTokens = 4096;
 constexpr int kMaxTokens = 16384;  // All of them are in one pass, so this bounds the memory as well as the time.
 constexpr int kTokensPerColumn = 16;
-constexpr int kSamplesWrittenTogether = 16;
+constexpr int kSamplesWrittenTogether = 24;
 
 struct SampleShape {
   int count;
@@ -153,7 +153,10 @@ CalibratedModules calibrate(const Job& job) {
 
   on_rounded();
   Batch batch(backend, *model, samples.size());
-  for (size_t i = 0; i < samples.size(); ++i) batch.add(i, samples[i]);
+  for (size_t i = 0; i < samples.size(); ++i) {
+    batch.add(i, samples[i]);
+    backend.add_sequence(static_cast<int>(samples[i].size()));
+  }
   batch.run();
   return index.results();
 }

@@ -13,7 +13,7 @@
 namespace stretto::calibrate {
 
 // Changes whenever the same inputs would give another result, so that cached results are made again.
-inline constexpr int kRecipeVersion = 1;
+inline constexpr int kRecipeVersion = 2;
 
 struct Job {
   std::filesystem::path folder;  // An unquantized checkpoint.

@@ -55,8 +55,18 @@ std::unique_ptr<ExpertBank> CalibratingBackend::load(std::span<const ExpertSourc
   return std::make_unique<DeferredExperts>(experts);
 }
 
+void CalibratingBackend::add_sequence(int tokens) {
+  first_tokens_.push_back(tokens_);
+  tokens_ += tokens;
+}
+
+std::span<const int> CalibratingBackend::sinks_of(const Rows& inputs) const {
+  return inputs.count == tokens_ ? first_tokens_ : std::span<const int>();
+}
+
 // Rounds whatever parts of the sources still wait for it. They all read `inputs`, and so share one factorization.
-void CalibratingBackend::round(std::span<const MatrixSource* const> sources, const Rows& inputs) {
+void CalibratingBackend::round(std::span<const MatrixSource* const> sources, const Rows& inputs,
+                               std::span<const int> sinks) {
   std::vector<ModuleRows> parts;
   for (const MatrixSource* source : sources) {
     for (const auto* views : {&source->parts, &source->gate_parts}) {
@@ -66,7 +76,7 @@ void CalibratingBackend::round(std::span<const MatrixSource* const> sources, con
     }
   }
   if (parts.empty()) return;
-  const WeightView rounded = CompensatedRounder({*device_, pool_}, inputs, parts.front().module).round(parts);
+  const WeightView rounded = CompensatedRounder({*device_, pool_}, inputs, sinks, parts.front().module).round(parts);
   int row = 0;
   for (const ModuleRows& part : parts) {
     index_.record(part, rounded.row_range(row, part.weights.rows));
@@ -103,23 +113,26 @@ void CalibratingBackend::embed(const Matrix& table, DeviceSpan<const Token> toke
 void CalibratingBackend::matmul(const Matmul& op) {
   if (op.x.count == 0) return;
   const MatrixSource* source = &source_of(*op.weights);
-  round({&source, 1}, op.x);
+  round({&source, 1}, op.x, sinks_of(op.x));
   run_matmul(*source, op);
 }
 
 // An expert that no token chose is left to be rounded to the nearest level.
 void CalibratingBackend::round_down_projection(const Experts& op, int expert, const ExpertSource& source) {
   std::vector<float> x;
+  std::vector<int> sinks;
   for (int choice = 0; choice < op.x.count * op.top_k; ++choice) {
-    const float* row = cpu::row_of(op.x, choice / op.top_k);
-    if (op.choices[choice].expert == expert) x.insert(x.end(), row, row + op.x.width);
+    if (op.choices[choice].expert != expert) continue;
+    const int token = choice / op.top_k;
+    if (std::ranges::binary_search(sinks_of(op.x), token)) sinks.push_back(static_cast<int>(x.size() / op.x.width));
+    x.insert(x.end(), cpu::row_of(op.x, token), cpu::row_of(op.x, token) + op.x.width);
   }
   if (x.empty()) return;
   const MatrixSource* down = &source.down;
   const int width = down->parts.front().cols;
   std::vector<float> inner(x.size() / op.x.width * width);
   run_matmul(source.gate_up, {.x = rows_in(x, op.x.width), .out = rows_in(inner, width)});
-  round({&down, 1}, rows_in(inner, width));
+  round({&down, 1}, rows_in(inner, width), sinks);
 }
 
 // One expert sees too few tokens to estimate the correlations of so many columns, so the gate and up projections are
@@ -129,7 +142,7 @@ void CalibratingBackend::experts(const Experts& op) {
   std::vector<ExpertSource> sources = static_cast<const DeferredExperts&>(*op.bank).sources;
   std::vector<const MatrixSource*> gate_ups(sources.size());
   std::ranges::transform(sources, gate_ups.begin(), [](const ExpertSource& source) { return &source.gate_up; });
-  round(gate_ups, op.x);
+  round(gate_ups, op.x, sinks_of(op.x));
   for (int expert = 0; expert < std::ssize(sources); ++expert) {
     ExpertSource& source = sources[expert];
     round_down_projection(op, expert, source);

@@ -23,6 +23,9 @@ class CalibratingBackend final : public ForwardingBackend {
   // What a matrix of this back end was loaded from.
   static const MatrixSource& source_of(const Matrix& matrix);
 
+  // For each sequence of the pass, in order.
+  void add_sequence(int tokens);
+
   std::unique_ptr<Matrix> load(const MatrixSource& source) override;
   std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) override;
   void embed(const Matrix& table, DeviceSpan<const Token> tokens, float scale, Rows out) override;
@@ -43,7 +46,8 @@ class CalibratingBackend final : public ForwardingBackend {
     size_t last_writer = 0;  // By its layer_offset.
   };
 
-  void round(std::span<const MatrixSource* const> sources, const Rows& inputs);
+  std::span<const int> sinks_of(const Rows& inputs) const;
+  void round(std::span<const MatrixSource* const> sources, const Rows& inputs, std::span<const int> sinks);
   MatrixSource current(MatrixSource source) const;
   void run_matmul(const MatrixSource& source, Matmul op);
   void round_down_projection(const Experts& op, int expert, const ExpertSource& source);
@@ -51,6 +55,8 @@ class CalibratingBackend final : public ForwardingBackend {
   cpu::ThreadPool pool_;
   ModuleIndex& index_;
   std::function<void()> on_rounded_;
+  int tokens_ = 0;
+  std::vector<int> first_tokens_;
   std::deque<SharedKv> shared_kv_;
 };
 

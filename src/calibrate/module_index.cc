@@ -8,8 +8,8 @@ namespace stretto::calibrate {
 namespace {
 
 // The share of the layers' weights that may have 8 bits. With an 8-bit head, a model of 2 to 8 billion weights then
-// takes about 4.9 bits for each, which is the size of llama.cpp's Q4_K_M.
-constexpr double kEightBitShare = 0.04;
+// is just within the size of llama.cpp's Q4_K_M.
+constexpr double kEightBitShare = 0.05;
 
 // By what 8 bits gain for each weight. With grouped queries these two are small, and every query head reads them.
 constexpr std::string_view kSensitiveModules[] = {".v_proj", ".k_proj"};
@@ -44,15 +44,10 @@ void ModuleIndex::choose_formats(const WeightView& head) {
 
   auto allowance = static_cast<uint64_t>(kEightBitShare * static_cast<double>(total_bytes_));
   for (const std::string_view suffix : kSensitiveModules) {
-    std::vector<const ModuleRows*> layers;
+    // The modules are in the order of their layers, and the earlier ones are the more sensitive.
     for (const ModuleRows& module : modules_) {
-      if (module.module.ends_with(suffix)) layers.push_back(&module);
-    }
-    // From both ends inwards, since the first and last layers are the most sensitive.
-    for (size_t i = 0; i < layers.size(); ++i) {
-      const ModuleRows& module = *layers[i % 2 == 0 ? i / 2 : layers.size() - 1 - i / 2];
       const uint64_t bytes = bytes_of(module.weights);
-      if (bytes > allowance) continue;
+      if (!module.module.ends_with(suffix) || bytes > allowance) continue;
       results_.at(module.module).format = WeightFormat::kAffine8;
       allowance -= bytes;
       total_bytes_ -= bytes;

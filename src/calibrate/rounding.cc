@@ -16,10 +16,13 @@ namespace {
 using cpu::row_of;
 
 constexpr int kPanelColumns = 128;  // Within a panel the work is row by row, and between panels it is a matmul.
-constexpr int kTokensAtOnce = 512;
+constexpr int kTokensAtOnce = 2048;
 constexpr int kSlabRows = 2048;
 constexpr int kRowsPerTask = 16;
 constexpr float kTopCode = 15;
+
+// Every later token attends to a sequence's first, so an error there counts for more than one token's.
+constexpr float kSinkWeight = 16;
 
 // F32 rows in `memory`. The stride is off a power of two, so that rows fall in different cache sets.
 Rows make_table(Backend& cpu, int rows, int columns, Buffer& memory) {
@@ -31,11 +34,14 @@ Rows make_table(Backend& cpu, int rows, int columns, Buffer& memory) {
 }
 
 // out += scale * a . b^T.
-void add_product(Backend& cpu, const Rows& a, const Rows& b, float scale, const Rows& out) {
+void add_product(Backend& cpu, const Rows& a, const WeightView& b, float scale, const Rows& out) {
   if (a.width == 0) return;
-  const WeightView view{WeightFormat::kF32, b.count, b.width, {b.data, sizeof(float) * b.stride}};
-  const std::unique_ptr<Matrix> matrix = cpu.load(MatrixSource{{view}});
+  const std::unique_ptr<Matrix> matrix = cpu.load(MatrixSource{{b}});
   cpu.matmul({.x = a, .weights = matrix.get(), .out = out, .accumulate = true, .scale = scale});
+}
+
+void add_product(Backend& cpu, const Rows& a, const Rows& b, float scale, const Rows& out) {
+  add_product(cpu, a, WeightView{WeightFormat::kF32, b.count, b.width, {b.data, sizeof(float) * b.stride}}, scale, out);
 }
 
 void add_scaled(const float* __restrict x, float scale, int count, float* __restrict sums) {
@@ -49,17 +55,128 @@ void for_each_range(cpu::ThreadPool& pool, int count, const Body& body) {
            [&](int task, int) { body(task * kRowsPerTask, std::min(count, (task + 1) * kRowsPerTask)); });
 }
 
+Rows gather_scaled(Backend& cpu, const Rows& from, std::span<const int> rows, float scale, Buffer& memory) {
+  const Rows table = make_table(cpu, static_cast<int>(rows.size()), from.width, memory);
+  for (int i = 0; i < table.count; ++i) add_scaled(row_of(from, rows[i]), scale, from.width, row_of(table, i));
+  return table;
+}
+
+// Each column's sum of squares.
+std::vector<float> column_energies(const Rows& inputs) {
+  std::vector<float> energies(inputs.width);
+  for (int token = 0; token < inputs.count; ++token) {
+    const float* x = row_of(inputs, token);
+    for (int column = 0; column < inputs.width; ++column) energies[column] += x[column] * x[column];
+  }
+  return energies;
+}
+
+// Some tokens' inputs with a row for each column, rounded to 8 bits so that their products take the integer kernels,
+// which are three times as fast. They are rounded as those kernels round activations, so that both operands are the
+// same numbers, and the sum of their products is positive semidefinite whatever the rounding errors are.
+class TransposedInputs {
+ public:
+  TransposedInputs(Workers workers, std::span<const int> order, int most_tokens)
+      : pool_(workers.pool),
+        positions_(order.size()),
+        most_runs_(ceil_div(most_tokens, kRun)),
+        values_(make_table(workers.cpu, static_cast<int>(order.size()), most_runs_ * kRun, memory_)),
+        codes_(order.size() * values_.stride),
+        scales_(order.size() * most_runs_),
+        biases_(scales_.size()) {
+    for (int position = 0; position < values_.count; ++position) positions_[order[position]] = position;
+  }
+
+  void fill(const Rows& inputs) {
+    const int runs = ceil_div(inputs.count, kRun);
+    values_.width = runs * kRun;
+    pool_.run(runs, /*work=*/INT32_MAX, [&](int run, int) {
+      fill_run(inputs.slice(run * kRun, std::min(kRun, inputs.count - run * kRun)), run);
+    });
+  }
+
+  const Rows& as_rows() const { return values_; }
+
+  WeightView as_weights() const {
+    const auto plane = [](const auto& numbers, size_t stride) {
+      return ByteRows{std::as_bytes(std::span(numbers)).data(), stride * sizeof(numbers[0])};
+    };
+    return {.format = WeightFormat::kAffine8,
+            .rows = values_.count,
+            .cols = values_.width,
+            .values = plane(codes_, values_.stride),
+            .group_size = kRun,
+            .scale_type = FloatType::kF32,
+            .scales = plane(scales_, most_runs_),
+            .biases = plane(biases_, most_runs_)};
+  }
+
+ private:
+  static constexpr int kRun = kAffineGroupSize;
+  static constexpr float kLargestLevel = 127;
+  static constexpr float kZeroPoint = 128;
+
+  // Takes the columns in their stored order, so that each cache line of the inputs is fetched once.
+  void fill_run(const Rows& tokens, int run) {
+    constexpr int kColumns = cpu::kCacheLine / sizeof(float);
+    for (int first = 0; first < tokens.width; first += kColumns) {
+      float columns[kColumns][kRun] = {};
+      for (int token = 0; token < tokens.count; ++token) {
+        const float* line = row_of(tokens, token) + first;
+        __builtin_prefetch(line + kColumns, 0, 2);
+        for (int i = 0; i < kColumns; ++i) columns[i][token] = line[i];
+      }
+      for (int i = 0; i < kColumns; ++i) round_run(columns[i], positions_[first + i], run);
+    }
+  }
+
+  void round_run(const float (&inputs)[kRun], size_t position, int run) {
+    const ValueRange range = range_of(inputs);
+    const float scale = std::max({range.high, -range.low, 1e-15F}) / kLargestLevel;
+    const Grid grid{scale, -kZeroPoint * scale, kZeroPoint + kLargestLevel};
+    scales_[position * most_runs_ + run] = grid.scale;
+    biases_[position * most_runs_ + run] = grid.bias;
+    float* __restrict values = row_of(values_, static_cast<int>(position)) + run * kRun;
+    uint8_t* __restrict codes = &codes_[position * values_.stride + run * kRun];
+    for (int i = 0; i < kRun; ++i) {
+      const float code = grid.nearest_code(inputs[i] * (1 / scale) + kZeroPoint);
+      codes[i] = static_cast<uint8_t>(code);
+      values[i] = (code - kZeroPoint) * scale;
+    }
+  }
+
+  cpu::ThreadPool& pool_;
+  std::vector<int> positions_;  // The row that each column of the inputs becomes.
+  int most_runs_;
+  Buffer memory_;
+  Rows values_;
+  std::vector<uint8_t> codes_;
+  std::vector<float> scales_;
+  std::vector<float> biases_;
+};
+
 }  // namespace
 
-CompensatedRounder::CompensatedRounder(Workers workers, const Rows& inputs, const std::string& module)
-    : workers_(workers), size_(inputs.width), factor_(make_table(workers.cpu, size_, size_, memory_)) {
+CompensatedRounder::CompensatedRounder(Workers workers, const Rows& inputs, std::span<const int> sinks,
+                                       const std::string& module)
+    : workers_(workers), size_(inputs.width), order_(size_), factor_(make_table(workers.cpu, size_, size_, memory_)) {
   STRETTO_CHECK(inputs.count > 0 && size_ % kAffineGroupSize == 0);
-  const std::vector<float> energies = order_columns(inputs);
-  if (!std::isfinite(std::accumulate(energies.begin(), energies.end(), 0.0F))) {
-    fail("cannot calibrate {}: its inputs are not finite", printable(module));
+  Buffer sink_memory;
+  const Rows sinks_again = gather_scaled(workers.cpu, inputs, sinks, std::sqrt(kSinkWeight - 1), sink_memory);
+  std::vector<float> energies = column_energies(inputs);
+  std::vector<float> sampled_energies = column_energies(sinks_again);
+  for (int column = 0; column < size_; ++column) {
+    const float again = sampled_energies[column];
+    sampled_energies[column] = std::max(energies[column] - again / (kSinkWeight - 1), 0.0F);
+    energies[column] += again;
+    if (!std::isfinite(energies[column])) fail("cannot calibrate {}: its inputs are not finite", printable(module));
   }
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::stable_sort(order_, {}, [&](int column) { return energies[column]; });
+
   sum_products(inputs);
-  damp(energies, inputs.count);
+  if (!sinks.empty()) sum_products(sinks_again);
+  damp(energies, sampled_energies, inputs.count);
   factorize(module);
 
   importance_.resize(size_);
@@ -73,38 +190,15 @@ CompensatedRounder::CompensatedRounder(Workers workers, const Rows& inputs, cons
 
 float* CompensatedRounder::factor_row(int row) const { return row_of(factor_, row); }
 
-// Returns the sum of squares at each position, which ascends.
-std::vector<float> CompensatedRounder::order_columns(const Rows& inputs) {
-  std::vector<float> energies(size_);
-  for (int token = 0; token < inputs.count; ++token) {
-    const float* x = row_of(inputs, token);
-    for (int column = 0; column < size_; ++column) energies[column] += x[column] * x[column];
-  }
-  std::ranges::replace_if(
-      energies, [](float energy) { return std::isnan(energy); }, INFINITY);  // NaN has no order.
-  order_.resize(size_);
-  std::iota(order_.begin(), order_.end(), 0);
-  std::ranges::stable_sort(order_, {}, [&](int column) { return energies[column]; });
-  std::ranges::sort(energies);
-  return energies;
-}
-
 void CompensatedRounder::sum_products(const Rows& inputs) {
-  const int panel = size_ >= 16 * kPanelColumns ? 2 * kPanelColumns : kPanelColumns;
-  Buffer memory;
-  const Rows table = make_table(workers_.cpu, size_, kTokensAtOnce, memory);
+  const int panel = std::clamp(round_up(size_ / 8, kAffineGroupSize), kPanelColumns, 4 * kPanelColumns);
+  TransposedInputs transposed(workers_, order_, std::min(inputs.count, kTokensAtOnce));
   for (int first_token = 0; first_token < inputs.count; first_token += kTokensAtOnce) {
-    const Rows transposed = table.columns(0, std::min(kTokensAtOnce, inputs.count - first_token));
-    for_each_range(workers_.pool, transposed.width, [&](int first, int end) {
-      for (int position = 0; position < size_; ++position) {
-        const float* column = row_of(inputs, first_token) + order_[position];
-        float* to = row_of(transposed, position);
-        for (int token = first; token < end; ++token) to[token] = column[static_cast<size_t>(token) * inputs.stride];
-      }
-    });
+    transposed.fill(inputs.slice(first_token, std::min(kTokensAtOnce, inputs.count - first_token)));
     for (int first = 0; first < size_; first += panel) {
       const int count = std::min(panel, size_ - first);
-      add_product(workers_.cpu, transposed.slice(first, size_ - first), transposed.slice(first, count), 1,
+      add_product(workers_.cpu, transposed.as_rows().slice(first, size_ - first),
+                  transposed.as_weights().row_range(first, count), 1,
                   factor_.slice(first, size_ - first).columns(first, count));
     }
   }
@@ -112,11 +206,14 @@ void CompensatedRounder::sum_products(const Rows& inputs) {
 
 // Shrinks the correlations, by more where there are few tokens for each column, so that the rounding does not exploit
 // those that the sample has by chance. Each column is damped in proportion to its own energy: a few columns have
-// millions of times that of the others, and a share of the mean would drown all the rest.
-void CompensatedRounder::damp(std::span<const float> energies, int tokens) {
-  const float share = 0.01F + 0.2F * static_cast<float>(size_) / static_cast<float>(tokens);
-  const float least = std::max(0.01F * energies[size_ / 2], 1e-20F);  // For columns that the text never used.
-  for (int i = 0; i < size_; ++i) factor_row(i)[i] += share * energies[i] + least;
+// millions of times that of the others, and a share of the mean would drown all the rest. The sinks are alike in every
+// text, so `sampled_energies` leaves them out.
+void CompensatedRounder::damp(std::span<const float> energies, std::span<const float> sampled_energies, int tokens) {
+  const float share = 0.5F * static_cast<float>(size_) / static_cast<float>(tokens);
+  const float least = std::max(0.01F * energies[order_[size_ / 2]], 1e-20F);  // For columns that the text never used.
+  for (int i = 0; i < size_; ++i) {
+    factor_row(i)[i] += 0.01F * energies[order_[i]] + share * sampled_energies[order_[i]] + least;
+  }
 }
 
 // Turns the row's entries in the columns [first, end) into those of N. The earlier panels have been subtracted already.

@@ -31,8 +31,9 @@ struct ModuleRows {
 
 class CompensatedRounder {
  public:
-  // `inputs` is F32, [tokens, columns], with a multiple of 64 columns. `module` is for messages.
-  CompensatedRounder(Workers workers, const Rows& inputs, const std::string& module);
+  // `inputs` is F32, [tokens, columns], with a multiple of 64 columns. `sinks` lists the tokens that start a sequence,
+  // and `module` is for messages.
+  CompensatedRounder(Workers workers, const Rows& inputs, std::span<const int> sinks, const std::string& module);
 
   // The parts, which read those inputs, as one kAffine4 matrix.
   WeightView round(std::span<const ModuleRows> parts) const;
@@ -40,9 +41,8 @@ class CompensatedRounder {
  private:
   class Slab;
 
-  std::vector<float> order_columns(const Rows& inputs);
   void sum_products(const Rows& inputs);
-  void damp(std::span<const float> energies, int tokens);
+  void damp(std::span<const float> energies, std::span<const float> sampled_energies, int tokens);
   void factorize(const std::string& module);
   void eliminate(int row, int first, int end);
 

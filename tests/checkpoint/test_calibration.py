@@ -80,6 +80,13 @@ def test_the_bytes_depend_on_the_text_alone(stretto, models, tmp_path, text_file
     assert (layout["bits"], layout["model.embed_tokens"]["bits"]) == (4, 8)
 
 
+def test_a_text_whose_tokens_are_all_alike_can_be_factorized(stretto, models, tmp_path, text_file):
+    """Its inputs have a rank near one, so rounding errors in their products would add up rather than cancel."""
+    text_file.write_text(" a" * 2100)
+    calibrate(stretto, models / "qwen3", tmp_path / "out", "--calibration", text_file)
+    assert stretto("generate", "--model", tmp_path / "out", "--threads", 1, "--prompt", "Hi", "--max-tokens", 8).stdout
+
+
 def test_a_load_calibrates_once_and_gives_the_written_values(stretto, models, tmp_path, text_file):
     def generate(*flags):
         done = stretto("generate", *flags, "--device", "cpu", "--threads", 1, "--prompt", "Hi", "--max-tokens", 8,

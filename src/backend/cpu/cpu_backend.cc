@@ -75,6 +75,7 @@ class CpuBackend final : public Backend {
   void zero(std::byte* device, size_t bytes) override { std::fill_n(device, bytes, std::byte{0}); }
 
   std::unique_ptr<Matrix> load(const MatrixSource& source) override {
+    weights_.rewind();  // Calibration loads and drops thousands of matrices, and fresh pages would have to be cleared.
     return std::make_unique<PackedMatrix>(source, machine_, weights_);
   }
   std::unique_ptr<ExpertBank> load(std::span<const ExpertSource> experts) override {
