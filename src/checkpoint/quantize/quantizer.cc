@@ -7,15 +7,13 @@
 #include "base/dequantize.h"
 #include "base/error.h"
 #include "base/floats.h"
-#include "base/rounding.h"
 #include "checkpoint/names.h"
-#include "checkpoint/parallel.h"
+#include "checkpoint/planes.h"
 
 namespace stretto {
 namespace {
 
 constexpr int kFp8ColumnMultiple = 16;  // What other engines' FP8 kernels need.
-constexpr int kElementsPerTask = 1 << 17;
 constexpr float kLargestWeight = 0x1p100F;
 
 void quantize_affine_row(std::span<const float> row, int bits, uint8_t* codes, uint16_t* scales, uint16_t* biases) {
@@ -108,11 +106,9 @@ void read_row_to_quantize(const WeightView& source, int64_t row, std::string_vie
 
 WeightView quantize_matrix(const WeightView& source, WeightFormat format, std::string_view module) {
   QuantizedPlanes planes(format, source.rows, source.cols);
-  const int64_t rows_per_task = kElementsPerTask / source.cols + 1;
-  run_in_parallel(static_cast<int>(ceil_div<int64_t>(source.rows, rows_per_task)), [&](int task) {
+  for_row_ranges(source, [&](int first, int end) {
     std::vector<float> values(source.cols);
-    const int64_t end = std::min<int64_t>((task + 1) * rows_per_task, source.rows);
-    for (int64_t row = task * rows_per_task; row < end; ++row) {
+    for (int row = first; row < end; ++row) {
       read_row_to_quantize(source, row, module, values);
       if (format == WeightFormat::kFp8) {
         quantize_fp8_row(values, planes.codes(row), planes.scales(row));
