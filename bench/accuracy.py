@@ -33,7 +33,7 @@ def compare(windows: list[list[int]], reference: Logits, logits: Logits, formats
     for window in windows:
         exact = log_softmax(reference("BF16", window)[:-1])
         for name, total in sums.items():
-            rough = log_softmax(logits(name, window)[:-1])
+            rough = exact if (logits, name) == (reference, "BF16") else log_softmax(logits(name, window)[:-1])
             divergence = (np.exp(exact) * (exact - rough)).sum(dtype=np.float64)
             agreed = (exact.argmax(-1) == rough.argmax(-1)).sum()
             total += divergence, agreed, -rough[np.arange(WINDOW - 1), window[1:]].sum(dtype=np.float64)
@@ -55,9 +55,23 @@ class Engines:
         if not self.windows:
             raise OSError(f"the text has {len(tokens)} tokens, fewer than one window of {WINDOW}")
 
+    def file(self, engine: str, name: str) -> Path:
+        """The weights in a format, which are converted unless an earlier run did so."""
+        arguments, weights = self.arguments, name.partition(", ")[0]
+        if engine == "llama":
+            return llama_peer.smollm_file(arguments, arguments.size, weights)
+        if weights == "BF16":
+            return self.folder / "model.safetensors"
+        folder = llama_peer.converted_path(arguments, f"smollm2-{arguments.size.lower()}-{weights}")
+        if not folder.exists():
+            command = [arguments.build / "stretto", "quantize", "--model", self.folder, "--quantize", weights]
+            subprocess.run(
+                [*command, "--output", folder, "--threads", str(arguments.threads)], check=True, stdout=sys.stderr
+            )
+        return folder / "model.safetensors"
+
     def peer(self, kind: str) -> llama_peer.Model:
-        file = llama_peer.smollm_file(self.arguments, self.arguments.size, kind)
-        return llama_peer.Model(file, self.arguments.threads, WINDOW)
+        return llama_peer.Model(self.file("llama", kind), self.arguments.threads, WINDOW)
 
     def llama(self, kind: str, tokens: Sequence[int]) -> np.ndarray:
         with self.peer(kind) as peer:
@@ -65,15 +79,8 @@ class Engines:
             return peer.logits(len(tokens))
 
     def stretto(self, name: str, tokens: Sequence[int]) -> np.ndarray:
-        program = self.arguments.build / "write_logits"
-        weights, _, cache_type = name.removesuffix(" cache").partition(", ")
-        command = [
-            str(program),
-            str(self.folder),
-            "none" if weights == "BF16" else weights,
-            "cpu",
-            cache_type or "auto",
-        ]
+        cache_type = name.removesuffix(" cache").partition(", ")[2] or "auto"
+        command = [self.arguments.build / "write_logits", self.file("stretto", name).parent, "none", "cpu", cache_type]
         done = subprocess.run(command, input=" ".join(map(str, tokens)).encode(), stdout=subprocess.PIPE, check=True)
         return np.frombuffer(done.stdout, np.float32).reshape(len(tokens), -1)
 
@@ -81,11 +88,19 @@ class Engines:
 def tables(size: str, results: Results) -> str:
     engines = {"stretto": "Stretto", "llama": "llama.cpp", "across": "llama.cpp, against Stretto's BF16"}
     rows = [
-        [engine, row["format"], f"{row['kl']:.5f}", f"{row['top1']:.1%}", row["perplexity"], row["positions"]]
+        [
+            engine,
+            row["format"],
+            round(row["bytes"] / 1e6),
+            f"{row['kl']:.6f}",
+            f"{row['top1']:.1%}",
+            row["perplexity"],
+            row["positions"],
+        ]
         for name, engine in engines.items()
         for row in results.get(name, [])
     ]
-    headings = ["Engine", "Weights", "KL divergence, nats", "Top-1 agreement", "Perplexity", "Positions"]
+    headings = ["Engine", "Weights", "MB", "KL divergence, nats", "Top-1 agreement", "Perplexity", "Positions"]
     return table(f"SmolLM2-{size} against BF16", headings, rows)
 
 
@@ -94,12 +109,21 @@ def main() -> int:
     llama_peer.add_flags(parser)
     parser.add_argument("--size", choices=llama_peer.SMOLLM_SIZES, default="135M", help="give each its own --json")
     parser.add_argument("--text", type=Path, action="append", help="may be repeated (default: LICENSE)")
+    parser.add_argument(
+        "--format", action="append", choices=[*FORMATS, *llama_peer.FILE_TYPES], help="may be repeated (default: all)"
+    )
     arguments = parser.parse_args()
     arguments.text = arguments.text or [ROOT / "LICENSE"]
     engines = cache(partial(Engines, arguments))
 
     def measure(reference: str, engine: str, *formats: str) -> list[Results]:
-        return compare(engines().windows, getattr(engines(), reference), getattr(engines(), engine), formats)
+        chosen = [name for name in formats if name in (arguments.format or formats)]
+        rows = (
+            compare(engines().windows, getattr(engines(), reference), getattr(engines(), engine), chosen)
+            if chosen
+            else []
+        )
+        return [row | {"bytes": engines().file(engine, row["format"]).stat().st_size} for row in rows]
 
     sections = {
         "stretto": partial(measure, "stretto", "stretto", *FORMATS),

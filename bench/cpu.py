@@ -27,6 +27,7 @@ FORMATS = {
 LONG_PEERS = ("pure Q4_0", "Q4_K_M")
 ROWS = (1, 2, 4, 8, 16, 32)
 TABLE_ROWS = (1, 8, 16)
+VERIFIED_ROWS = (1, 8)
 PREFILL = 512
 PROMPT = "The capital of France is"
 START_TURNS = 25
@@ -74,6 +75,24 @@ def time_long_context(arguments: argparse.Namespace) -> Results:
             peer.fill(context)
             times[f"llama.cpp, {kind}"] = peer.median_ms(1, context, 1, 3, repeats)
     return {"context": context, "ms": times}
+
+
+def time_verification(arguments: argparse.Namespace) -> list[Results]:
+    """A plain step and a drafter's verify pass on published 8-bit weights. Each engine's best turn counts."""
+    file = llama_peer.smollm_file(arguments, "1.7B", "Q8_0")
+    context, repeats = arguments.context, arguments.repeats
+    flags = {"model": llama_peer.smollm_folder(arguments.build, "1.7B"), "device": "cpu", "quantize": "int8"}
+    flags |= {"threads": arguments.threads, "sections": "passes", "context": context, "repeats": repeats}
+    ours, theirs = [], []
+    for _ in range(arguments.turns):
+        ours.append(stretto_bench(arguments.build, rows=",".join(map(str, VERIFIED_ROWS)), **flags)["passes"])
+        with llama_peer.Model(file, arguments.threads, context + max(VERIFIED_ROWS)) as peer:
+            peer.fill(context)
+            theirs.append([peer.median_ms(rows, context, rows, 3, repeats) for rows in VERIFIED_ROWS])
+    return [
+        {"rows": rows, "ms": min(run[i]["ms"] for run in ours), "peer_ms": min(times[i] for times in theirs)}
+        for i, rows in enumerate(VERIFIED_ROWS)
+    ]
 
 
 def time_start(arguments: argparse.Namespace) -> Results:
@@ -124,6 +143,12 @@ def tables(results: Results) -> str:
     long = results.get("long", {"context": 0, "ms": {}})
     long_rows = [[name, ms, ms / next(iter(long["ms"].values()))] for name, ms in long["ms"].items()]
 
+    verify = results.get("verify", [])
+    verify_rows = [
+        [row["rows"], *(cell for key in ("ms", "peer_ms") for cell in (row[key], row[key] / verify[0][key]))]
+        for row in verify
+    ]
+
     steps = results.get("turbo", {}).get("steps", [])
     turbo = [
         [step["denoiser"], step["rows"], step["experts_mean"], step["ms"], step["ms"] / steps[1]["ms"]]
@@ -133,6 +158,11 @@ def tables(results: Results) -> str:
         table("Qwen3-0.6B, ms", ["Weights", "Work", "Stretto", "llama.cpp", "Speed-up", "Share of bandwidth"], speeds)
         + table(
             f"Qwen3-0.6B, one row after {long['context']:,} tokens", ["Engine", "ms", "Against the first"], long_rows
+        )
+        + table(
+            "SmolLM2-1.7B in int8 and Q8_0, ms",
+            ["Rows", "Stretto", "Of one row", "llama.cpp", "Of one row"],
+            verify_rows,
         )
         + table(
             "DiffusionGemma with six layers", ["Denoiser", "Rows", "Experts a layer", "ms", "Of a turbo step"], turbo
@@ -146,7 +176,7 @@ def tables(results: Results) -> str:
 
 
 def main() -> int:
-    parser = make_parser(__doc__, "cpu", [*FORMATS, "long", "start", "turbo"])
+    parser = make_parser(__doc__, "cpu", [*FORMATS, "long", "verify", "start", "turbo"])
     llama_peer.add_flags(parser)
     parser.add_argument("--context", type=int, default=128, help="tokens in the cache before each pass")
     parser.add_argument("--long-context", type=int, default=4096, help="the same for the long section")
@@ -157,6 +187,7 @@ def main() -> int:
         name: partial(time_format, arguments, *pair) for name, pair in FORMATS.items()
     }
     sections["long"] = partial(time_long_context, arguments)
+    sections["verify"] = partial(time_verification, arguments)
     sections |= {"start": partial(time_start, arguments), "turbo": partial(time_turbo, arguments)}
     return run_sections(arguments, sections, tables)
 

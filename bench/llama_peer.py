@@ -34,15 +34,20 @@ llama.llama_backend_init()
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for both engines")
-    parser.add_argument("--gguf", type=Path, help="the folder that keeps the GGUF files (default: gguf in --build)")
+    parser.add_argument("--gguf", type=Path, help="the folder that keeps converted models (default: gguf in --build)")
+
+
+def converted_path(arguments: argparse.Namespace, name: str) -> Path:
+    folder: Path = arguments.gguf or arguments.build / "gguf"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name.replace(" ", "-")
 
 
 def gguf_file(arguments: argparse.Namespace, name: str, write_bf16: Callable[[Path], None], kind: str) -> Path:
     """Makes the file unless an earlier run did."""
-    path: Path = (arguments.gguf or arguments.build / "gguf") / f"{name}-{kind.replace(' ', '-')}.gguf"
+    path = converted_path(arguments, f"{name}-{kind}.gguf")
     if path.exists():
         return path
-    path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".part")
     if kind == "BF16":
         write_bf16(unfinished)
@@ -56,13 +61,9 @@ def gguf_file(arguments: argparse.Namespace, name: str, write_bf16: Callable[[Pa
 
 
 def smollm_folder(build: Path, size: str) -> Path:
-    """Has Stretto fetch the model, and finds it in the Hub's cache."""
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    reply = [build / "stretto", "generate", "--model", name, "--prompt", "Hi", "--max-tokens", "1"]
-    subprocess.run([str(word) for word in reply], check=True, capture_output=True)
-    home = Path(os.environ.get("HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"))
-    model = Path(os.environ.get("HF_HUB_CACHE", home / "hub")).expanduser() / f"models--{name.replace('/', '--')}"
-    return model / "snapshots" / (model / "refs" / "main").read_text().strip()
+    """Has Stretto fetch the model into the Hub's cache."""
+    pull = [str(build / "stretto"), "pull", f"HuggingFaceTB/SmolLM2-{size}-Instruct"]
+    return Path(subprocess.check_output(pull, text=True).strip())
 
 
 def smollm_file(arguments: argparse.Namespace, size: str, kind: str) -> Path:

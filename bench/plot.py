@@ -26,10 +26,12 @@ class Line:
 
 def read_lines(results: Results, runs: list[Results]) -> Iterator[Line]:
     colours = iter(COLOURS)
-    for run, colour in zip(runs, colours, strict=False):
+    for index, (run, colour) in enumerate(zip(runs, colours, strict=False)):
         passes = run["passes"]
         weights = "BF16" if run["quantize"] == "none" else run["quantize"]
-        yield Line(f"Stretto {weights}", colour, [(row["rows"], row["ms"]) for row in passes])
+        # A format that is timed again beside another of llama.cpp's is drawn once.
+        if "peer" not in run or all(earlier["quantize"] != run["quantize"] for earlier in runs[:index]):
+            yield Line(f"Stretto {weights}", colour, [(row["rows"], row["ms"]) for row in passes])
         if "peer" in run:
             kind = run["peer"].partition(", ")[2]
             yield Line(f"llama.cpp {kind}", colour, [(row["rows"], row["peer_ms"]) for row in passes], peer=True)
