@@ -24,7 +24,7 @@ constexpr LoadOption kLoadOptions[] = {
   {"calibration", "--calibration", kFiles, &Options::calibration, "A text file for int4-calibrated (default: text that the model writes)"},
   {"threads", "--threads", kFiles, &Options::threads, "CPU threads (default: one per core)", 1024},
   {"device", "--device", kMemory, &Options::device, "auto, cpu or cuda"},
-  {"draft_model", "--draft-model", kMemory, &Options::draft_model, "A drafter for speculative decoding"},
+  {"draft_model", "--draft-model", kMemory, &Options::draft_model, "A drafter for speculative decoding, or auto for a known one"},
   {"draft_quantize", "--draft-quantize", kMemory, &Options::draft_quantize, "Convert the drafter's weights (default: as --quantize)"},
   {"kv_cache", "--kv-cache", kMemory, &Options::kv_cache, "The KV cache's format: auto; f32 or f16 on a CPU; bf16 or fp8 on a GPU"},
   {"activations", "--activations", kMemory, &Options::activations, "auto, or fp8 for FP8 arithmetic on FP8 weights"},

@@ -107,6 +107,7 @@ def test_compact_turbo_runs_fewer_rows(cpu_batch):
 REFUSALS = {
     "qwen3": [
         ({"temprature": 1}, "did you mean temperature"),
+        ({"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]}, "messages[0] has no content"),
         ({"temperature": -1}, "temperature is -1"),
         ({"top_p": 1.5}, "top_p is 1.5"),
         ({"max_tokens": 0}, "max_tokens is 0"),

@@ -221,6 +221,10 @@ Json normalize_messages(const Json& messages, const TemplateTraits& traits, std:
     if (*role != "system" && *role != "developer" && *role != "user" && *role != "assistant" && *role != "tool") {
       reject("{} has the role '{}'; expected system, developer, user, assistant or tool", where, role->substr(0, 40));
     }
+    // A user's text under another name, such as Gemini's `parts`, would be answered as an empty message.
+    if (*role == "user" && !given.contains("content") && given.size() > (given.contains("name") ? 2 : 1)) {
+      reject("{} has no content, which is where its text must be", where);
+    }
     Json message = given;
     if (*role == "developer" && !traits.developer_role) message["role"] = "system";
 

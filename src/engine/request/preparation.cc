@@ -59,7 +59,9 @@ std::vector<Token> Preparer::tokenize(const Request& request, const SlowStep& sl
 
 void Preparer::check_fit(const Prompt& prompt, const Request& request) const {
   const char* field = request.input.messages ? "messages" : "prompt";
-  if (prompt.tokens.empty()) reject_field(field, "the prompt is empty");
+  if (prompt.tokens.empty()) {
+    reject_field(field, "the prompt is empty{}", request.input.messages ? ": the chat template rendered nothing" : "");
+  }
   if (std::ssize(prompt.tokens) + std::min(request.settings.max_tokens, 1) > max_context_) {
     reject_long_prompt(field, strformat("the prompt has {} tokens, which leaves no room for a reply in a context of {}",
                                         prompt.tokens.size(), max_context_));
