@@ -257,6 +257,17 @@ TEST(AutoPolicy, ABatchDraftsWellAfterOneWhoseDraftsWereAllWrong) {
   }
 }
 
+TEST(AutoPolicy, ALoneRequestSoonTriesACheapDrafterThatFailedTheLastOne) {
+  const auto rate = [](double acceptance, CostModel& costs) {
+    return simulate(
+        kGpu, 1, {}, [acceptance](int) { return acceptance; }, costs);
+  };
+  CostModel costs;
+  for (int request = 0; request < 3; ++request) rate(0, costs);
+  // A wait of 32 steps leaves 480 tokens at 4.8 a step, which is 3.9 in all. One of 128 steps would leave 2.5.
+  EXPECT_GT(rate(0.85, costs), 3.5);
+}
+
 TEST(AutoPolicy, JudgesFreeDraftsWithoutVerifyingThem) {
   CostModel costs;
   time_everything(costs, kCpu, 0);

@@ -31,6 +31,7 @@ constexpr double kOptimisticAcceptance = 0.9;
 constexpr int kProbeDrafts = 2;
 constexpr int kMinProbeInterval = 8;
 constexpr int kMaxProbeInterval = 256;
+constexpr double kProbeShare = 0.01;  // Probes that take no more than this share of the time count as cheap.
 
 // Tenths, with the last one split in three, since much depends on how close to 1 a run of drafts is.
 int confidence_bin(float confidence) {
@@ -119,7 +120,12 @@ class AutoPolicy final : public BlockPolicy {
       const Acceptance round{static_cast<double>(outcome.accepted), static_cast<double>(trials)};
       level_->seen.add(round, probing_ ? kDecayOverPause : kDecayPerRound);
       history.recent.add(round, probing_ ? kDecayPerRound : kHistoryDecay);
-      if (outcome.accepted == outcome.drafted) history.probe_interval = level_->probe_interval = kMinProbeInterval;
+      const bool all_right = outcome.accepted == outcome.drafted;
+      if (probing_ && outcome.accepted > 0) {
+        probe_again_within(cheap_interval() / (all_right ? 4 : 1));
+      } else if (all_right) {
+        probe_again_within(kMinProbeInterval);
+      }
       for (int i = 0; i < std::min<int>(trials, std::ssize(outcome.confidences)); ++i) {
         history.by_confidence[confidence_bin(outcome.confidences[i])].add({i < outcome.accepted ? 1.0 : 0.0, 1},
                                                                           kHistoryDecay);
@@ -134,7 +140,7 @@ class AutoPolicy final : public BlockPolicy {
     DraftHistory* history = nullptr;
     Acceptance seen;
     int probe_interval = kMinProbeInterval;
-    int64_t probe_step = 0;  // When the next probe is due; 0 while drafting pays.
+    int64_t probe_step = 0;  // When the next probe is due; 0 while drafting pays, and until it is chosen.
   };
 
   // A draft that might be verified.
@@ -172,7 +178,8 @@ class AutoPolicy final : public BlockPolicy {
     return best;
   }
 
-  // A drafter that earlier requests found useless starts idle, and is probed a little sooner than they would have.
+  // A drafter that earlier requests found useless starts idle, and is probed a little sooner than they would have,
+  // or as soon as that is cheap, since a new prompt may suit it.
   // That holds only for a request that runs alone. A batch shares the cost of trying, and learns within a few steps,
   // whereas an idle start would hold all of it back when the prompts have changed.
   void enter_level(const DraftOffer& offer) {
@@ -182,7 +189,7 @@ class AutoPolicy final : public BlockPolicy {
     Acceptance prior{kPriorTrials * offer.prior_acceptance, kPriorTrials};
     if (costs_.load().auto_requests == 1) {
       prior.add(level_->history->recent);
-      level_->probe_interval = std::max(kMinProbeInterval, level_->history->probe_interval / 2);
+      level_->probe_interval = std::clamp(level_->history->probe_interval / 2, kMinProbeInterval, cheap_interval());
     }
     const double trials = std::min(prior.trials, kMaxInheritedTrials);
     level_->seen = {trials * prior.rate(), trials};
@@ -229,6 +236,20 @@ class AutoPolicy final : public BlockPolicy {
       if (const double rate = tokens / round_seconds(drafts); rate > best.merit) best = {drafts, rate};
     }
     return best.drafts > 0 ? best : DraftBudget{};
+  }
+
+  // The shortest interval at which probes are cheap.
+  int cheap_interval() const {
+    const double extra_steps = round_seconds(kProbeDrafts) / verify_seconds(0) - 1;  // NaN if nothing is timed yet.
+    int interval = kMaxProbeInterval;
+    while (interval > kMinProbeInterval && 2 * extra_steps <= kProbeShare * interval) interval /= 2;
+    return interval;
+  }
+
+  void probe_again_within(int steps) {
+    level_->probe_interval = std::clamp(steps, kMinProbeInterval, level_->probe_interval);
+    level_->history->probe_interval = level_->probe_interval;
+    level_->probe_step = 0;
   }
 
   // Probes fall on multiples of a power of two, so that idle requests share the draft model's pass.
