@@ -64,7 +64,7 @@ fs::path cache_folder(const calibrate::Job& job) {
     check_io(error, "read", job.folder / name);
     add(file.string());
     add(std::array<int64_t, 2>{static_cast<int64_t>(fs::file_size(file)),
-                               fs::last_write_time(file).time_since_epoch().count()});
+                               static_cast<int64_t>(fs::last_write_time(file).time_since_epoch().count())});
   }
   add(job.text);
   add(job.prefix);

@@ -12,7 +12,7 @@ namespace {
 // Clients send a thought back only if it is signed. Nothing checks the signature here.
 constexpr const char* kSignature = "stretto";
 
-const char* error_type(int status) {
+const char* anthropic_error_type(int status) {
   switch (status) {
     case 401: return "authentication_error";
     case 403: return "permission_error";
@@ -25,7 +25,7 @@ const char* error_type(int status) {
 }
 
 // Here, unlike in OpenAI's usage, the input tokens leave out the cached ones.
-Json format_usage(const Usage& usage) {
+Json format_message_usage(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
           {"cache_creation_input_tokens", 0},
           {"cache_read_input_tokens", usage.cached_tokens},
@@ -71,7 +71,7 @@ class MessagesFormat final : public SectionedFormat {
   Json finish(const Result& result, const Usage& usage, EventStream& out) override {
     const Json ending = {{"stop_reason", stop_reason(result)}, {"stop_sequence", text_or_null(result.stop_string)}};
     const Json extras = {{"seed", result.seed}, {"stats", format_stats(result)}};
-    Json delta = {{"type", "message_delta"}, {"delta", ending}, {"usage", format_usage(usage)}};
+    Json delta = {{"type", "message_delta"}, {"delta", ending}, {"usage", format_message_usage(usage)}};
     delta.update(extras);
     out.add_named(delta);
     out.add_named({{"type", "message_stop"}});
@@ -92,9 +92,10 @@ class MessagesFormat final : public SectionedFormat {
   }
 
   Json message(const Usage& usage) const {
-    return {
-        {"id", context_.id},   {"type", "message"},      {"role", "assistant"},      {"model", context_.model_name},
-        {"content", content_}, {"stop_reason", nullptr}, {"stop_sequence", nullptr}, {"usage", format_usage(usage)}};
+    return {{"id", context_.id},        {"type", "message"},
+            {"role", "assistant"},      {"model", context_.model_name},
+            {"content", content_},      {"stop_reason", nullptr},
+            {"stop_sequence", nullptr}, {"usage", format_message_usage(usage)}};
   }
 
   Json text_block(Section section, const std::string& text, const char* signature) const {
@@ -128,7 +129,7 @@ std::unique_ptr<WireFormat> make_messages_format(const CallContext& context, con
 }
 
 Json anthropic_error(const HttpError& error, const std::string& request_id) {
-  Json cause = {{"type", error_type(error.status)}, {"message", error.what()}};
+  Json cause = {{"type", anthropic_error_type(error.status)}, {"message", error.what()}};
   if (!error.code.empty()) cause["details"] = {{"error_code", error.code}};
   return {{"type", "error"}, {"error", std::move(cause)}, {"request_id", request_id}};
 }

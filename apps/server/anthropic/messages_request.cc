@@ -13,7 +13,7 @@
 namespace stretto::server {
 namespace {
 
-constexpr MissingFeature kMissingFeatures[] = {
+constexpr MissingFeature kMissingFromMessages[] = {
     {"container"},
     {"mcp_servers", "[]", "give their tools in tools"},
     {"draft_frames", "false", "use /v1/chat/completions"},
@@ -104,7 +104,7 @@ Conversation take_conversation(Fields& fields) {
   return conversation;
 }
 
-void read_tools(Fields& fields) {
+void read_message_tools(Fields& fields) {
   Json tools = Json::array();
   for (Fields& tool : fields.take_objects("tools")) {
     tool.take_choice("type", {"custom"}, "custom");  // The other types are Anthropic's own tools.
@@ -162,7 +162,7 @@ void check_context_edits(Fields& fields) {
 
 Call read_messages_call(Fields fields, const CallContext& context) {
   fields.drop({"diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id"});
-  fields.drop_neutral(kMissingFeatures);
+  fields.drop_neutral(kMissingFromMessages);
   check_context_edits(fields);
   if (fields.has("thread")) {
     // At this code, Anthropic's tool runner sends the request again without its thread.
@@ -171,7 +171,7 @@ Call read_messages_call(Fields fields, const CallContext& context) {
   }
   const bool stream = fields.take_flag("stream");
   fields.rename("stop_sequences", "stop");
-  read_tools(fields);
+  read_message_tools(fields);
   read_output_config(fields);
   const bool shows_thought = read_thinking(fields);
   Conversation conversation = take_conversation(fields);

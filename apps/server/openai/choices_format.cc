@@ -9,7 +9,7 @@
 namespace stretto::server {
 namespace {
 
-constexpr MissingFeature kMissingFeatures[] = {
+constexpr MissingFeature kMissingFromChoices[] = {
     {"functions", "[]", "use tools"},
     {"function_call", R"("none")", "use tool_choice"},
     {"modalities", R"(["text"])"},
@@ -68,7 +68,7 @@ ChoicesOptions read_choices_options(Fields& fields, int max_choices) {
   Json extra = fields.take_object("vllm_xargs").release();
   for (auto& [name, value] : extra.get_ref<Json::object_t&>()) fields.set_default(name, std::move(value));
 
-  fields.drop_neutral(kMissingFeatures);
+  fields.drop_neutral(kMissingFromChoices);
   ChoicesOptions options{.choices_per_prompt = fields.take_count("n", 1, max_choices).value_or(1),
                          .stream = fields.take_flag("stream"),
                          .token_ids = fields.take_flag("return_token_ids")};

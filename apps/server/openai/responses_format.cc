@@ -10,7 +10,7 @@
 namespace stretto::server {
 namespace {
 
-Json format_usage(const Usage& usage) {
+Json format_response_usage(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens},
           {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
           {"output_tokens", usage.completion_tokens},
@@ -96,7 +96,7 @@ class ResponsesFormat final : public SectionedFormat {
     } else {
       whole["incomplete_details"] = {{"reason", "max_output_tokens"}};
     }
-    whole["usage"] = format_usage(usage);
+    whole["usage"] = format_response_usage(usage);
     whole["seed"] = result.seed;
     whole["stats"] = format_stats(result);
     if (options_.keep) options_.keep(output_);

@@ -14,7 +14,7 @@
 namespace stretto::server {
 namespace {
 
-constexpr MissingFeature kMissingFeatures[] = {
+constexpr MissingFeature kMissingFromResponses[] = {
     {"background", "false"},
     {"context_management", "[]"},
     {"conversation", "", "use previous_response_id"},
@@ -196,7 +196,7 @@ void keep_response(ResponseStore& store, const std::string& id, const std::strin
 
 Call read_responses_call(Fields fields, const CallContext& context, ResponseStore& store) {
   ResponsesOptions options{.settings = repeated_settings(fields)};
-  fields.drop_neutral(kMissingFeatures);
+  fields.drop_neutral(kMissingFromResponses);
   // `max_tool_calls` bounds only OpenAI's own tools. A prompt that is too long is refused under either truncation.
   fields.drop({"max_tool_calls", "stream_options"});
   fields.take_choice("truncation", {"disabled", "auto"}, "disabled");

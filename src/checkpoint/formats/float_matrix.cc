@@ -11,7 +11,6 @@
 namespace stretto {
 namespace {
 
-constexpr int kNvfp4GroupSize = 16;
 constexpr int kFp8GroupSize = 128;  // The only one, besides a whole row, that the kernels take.
 
 // The scales of an FP8 matrix, or of a stack of them: [matrices, rows / tile.rows, cols / tile.cols], rounded up.

@@ -14,8 +14,6 @@
 namespace stretto {
 namespace {
 
-constexpr int kNvfp4GroupSize = 16;
-
 [[noreturn]] void refuse(std::string_view scheme) {
   fail(
       "{} quantization is not supported; use a checkpoint in BF16, F16, F32, FP8, NVFP4, AWQ, GPTQ, integer "

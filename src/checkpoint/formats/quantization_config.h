@@ -9,6 +9,8 @@
 
 namespace stretto {
 
+inline constexpr int kNvfp4GroupSize = 16;
+
 // A folder's config.json. If the quantization settings are in a file of their own, as ModelOpt and AutoGPTQ once wrote
 // them, they are added as its quantization_config.
 Config load_model_config(const std::filesystem::path& folder);

@@ -115,7 +115,7 @@ class BlockDecoder final : public Decoder {
   std::optional<Guide> guide_;
 };
 
-void report(const Outcome& outcome, Statistics& stats) {
+void report_blocks(const Outcome& outcome, Statistics& stats) {
   const Sequence& sequence = outcome.sequence;
   const Counters& counters = sequence.counters;
   if (sequence.grammar()) stats["diffusion_steered"] = sequence.steered;
@@ -143,7 +143,7 @@ constinit const Method kBlockDiffusion{
     // The last block may reach past the end of the reply.
     .extra_bytes = [](const Settings& settings, const DecodeContext& context, int /*length*/,
                       int /*chunk_rows*/) { return context.target.cache_layout().bytes(settings.masked.block_length); },
-    .report = report,
+    .report = report_blocks,
     .prefill_gives_token = false};
 
 }  // namespace stretto

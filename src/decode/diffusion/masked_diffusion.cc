@@ -178,7 +178,7 @@ class MaskedDecoder final : public Decoder {
 // The double that prints as a setting was written: 0.45, not 0.449999988.
 double as_written(float value) { return std::round(value * 1e6) / 1e6; }
 
-void report(const Outcome& outcome, Statistics& stats) {
+void report_masked(const Outcome& outcome, Statistics& stats) {
   const Sequence& sequence = outcome.sequence;
   const Counters& counters = sequence.counters;
   if (sequence.grammar()) stats["diffusion_steered"] = sequence.steered;
@@ -246,6 +246,6 @@ constinit const Method kMaskedDiffusion{
           const MaskedSettings& masked = settings.masked;
           return masked.ar_weight > 0 ? HiddenRows::bytes(masked.block_length, context.target.traits().hidden_size) : 0;
         },
-    .report = report};
+    .report = report_masked};
 
 }  // namespace stretto

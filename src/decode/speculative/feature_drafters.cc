@@ -8,10 +8,10 @@ namespace stretto {
 namespace {
 
 // While nothing is drafted, features wait until there are this many rows, which then cost one pass together.
-constexpr int kMaxBacklog = 64;
+constexpr int kMaxFeatureBacklog = 64;
 
 // The rows of features that a request holds after its prefill: a backlog that is not yet due, and one verify pass.
-constexpr int kFeatureRows = kMaxBacklog - 1 + std::max(kMaxDraftBlock, kMaxTreeNodes + 1);
+constexpr int kFeatureRows = kMaxFeatureBacklog - 1 + std::max(kMaxDraftBlock, kMaxTreeNodes + 1);
 
 // Keeps the features of the target's rows, and collects the drafts.
 class FeatureDrafter : public Drafter {
@@ -36,7 +36,7 @@ class FeatureDrafter : public Drafter {
   void start(int count) override {
     count_ = count;
     drafts_.clear();
-    due_ = count > 0 || !kept_.empty() || backlog() >= (context_.must_catch_up() ? 1 : kMaxBacklog);
+    due_ = count > 0 || !kept_.empty() || backlog() >= (context_.must_catch_up() ? 1 : kMaxFeatureBacklog);
   }
 
   void plan(Plan& plan) final {

@@ -215,7 +215,7 @@ size_t drafter_bytes(const Settings& settings, const DecodeContext& context, int
   return bytes != nullptr ? bytes(context, length, chunk_rows) : 0;
 }
 
-void report(const Outcome& outcome, Statistics& stats) {
+void report_drafts(const Outcome& outcome, Statistics& stats) {
   const Counters& counters = outcome.sequence.counters;
   const SpeculationSettings& settings = outcome.sequence.settings().speculation;
   stats["method"] = kind_name(settings.kind);
@@ -249,7 +249,7 @@ constinit const Method kAutoregressive{
     .rows_per_pass = [](const Settings& settings,
                         const TargetTraits&) { return 1 + settings.speculation.tree_size.value_or(0); },
     .extra_bytes = drafter_bytes,
-    .report = report,
+    .report = report_drafts,
     .more_names = available_kinds};
 
 }  // namespace stretto

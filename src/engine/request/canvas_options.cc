@@ -249,7 +249,7 @@ constexpr Option kGiven[] = {
 };
 
 // The names in transformers and vLLM.
-constexpr Option kAliases[] = {
+constexpr Option kGivenAliases[] = {
   {"decoder_input_ids", kJson, "", {}, kAll, "", set_seed},
   {"diffusion_seed_canvas", kJson, "", {}, kAll, "", set_seed},
   {"diffusion_pinned", kJson, "", {}, kAll, "", set_pinned},
@@ -262,6 +262,9 @@ constexpr Option kAliases[] = {
 }  // namespace
 
 extern constinit const OptionGroup kGivenTextOptions{
-    "Holes and drafts", kGiven, kAliases, {.before_method = prefer_diffusion, .finish = finish, .prepare = prepare}};
+    "Holes and drafts",
+    kGiven,
+    kGivenAliases,
+    {.before_method = prefer_diffusion, .finish = finish, .prepare = prepare}};
 
 }  // namespace stretto

@@ -119,7 +119,7 @@ constexpr Option kSampling[] = {
 };
 
 // mlx-vlm's names.
-constexpr Option kAliases[] = {
+constexpr Option kCommonAliases[] = {
   {"gen_length", kInteger, "", kFromZero, kAll, "", set_max_tokens},
   {"max_new_tokens", kInteger, "", kFromZero, kAll, "", set_max_tokens},
   {"eos_id", kJson, "", {}, kAll, "", set_eos},
@@ -130,7 +130,7 @@ constexpr Option kAliases[] = {
 
 }  // namespace
 
-constinit const OptionGroup kReplyOptions{"Reply", kCommon, kAliases, {.finish = finish_reply_options}};
+constinit const OptionGroup kReplyOptions{"Reply", kCommon, kCommonAliases, {.finish = finish_reply_options}};
 constinit const OptionGroup kSamplingOptions{"Sampling", kSampling};
 
 }  // namespace stretto

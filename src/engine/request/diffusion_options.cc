@@ -272,7 +272,7 @@ constexpr Option kTurboDenoiser[] = {
 };
 
 // The names in mlx-vlm, transformers and vLLM. The switches among them only chose between mlx-vlm's kernels.
-constexpr Option kAliases[] = {
+constexpr Option kTurboAliases[] = {
   {"factor", kNumber, "", kFromZero, kRankSamplers, "", set_scaling_factor},
   {"mask_id", kInteger, "", kFromZero, kAll, "", check_mask_token},
   {"mask_token_id", kInteger, "", kFromZero, kAll, "", check_mask_token},
@@ -298,6 +298,6 @@ constinit const OptionGroup kMaskedOptions{
     {},
     {.before_method = prefer_drafting, .finish = check_blocks, .prepare = salt_with_block_length}};
 constinit const OptionGroup kCanvasOptions{"DiffusionGemma", kDiffusionGemma};
-constinit const OptionGroup kTurboOptions{"Turbo denoiser", kTurboDenoiser, kAliases};
+constinit const OptionGroup kTurboOptions{"Turbo denoiser", kTurboDenoiser, kTurboAliases};
 
 }  // namespace stretto

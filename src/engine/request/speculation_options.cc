@@ -147,7 +147,7 @@ constexpr Option kSpeculation[] = {
 };
 
 // mlx-vlm's names.
-constexpr Option kAliases[] = {
+constexpr Option kDraftAliases[] = {
   {"linear_speculative", kBoolean, "", {}, kAll, "", [](Request& r, Value v) { r.draft.linear_speculative = v.boolean(); }},
 };
 // clang-format on
@@ -157,7 +157,7 @@ constexpr Option kAliases[] = {
 constinit const OptionGroup kSpeculationOptions{
     "Speculation",
     kSpeculation,
-    kAliases,
+    kDraftAliases,
     {.before_method = resolve_mode, .after_method = resolve_drafter, .prepare = tokenize_prediction}};
 
 }  // namespace stretto

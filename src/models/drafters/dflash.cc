@@ -51,8 +51,8 @@ class Sublayer {
   std::unique_ptr<Matrix> projection_;
 };
 
-struct Layer {
-  Layer(Loader& loader, const std::string& prefix, const DflashConfig& config, size_t layer_offset)
+struct DflashLayer {
+  DflashLayer(Loader& loader, const std::string& prefix, const DflashConfig& config, size_t layer_offset)
       : around_attention(loader, prefix + "input_layernorm", prefix + "attention_conv.", config),
         attention(loader, prefix + "self_attn.", config.layer.shape, layer_offset, config.layer.attention),
         around_mlp(loader, prefix + "post_attention_layernorm", prefix + "mlp_conv.", config),
@@ -132,7 +132,7 @@ class Dflash final : public DraftModel {
     const Rows x = embed(pass, block, vocabulary_.embedding(), config_.embedding_scale);
     for (int i = 0; i < std::ssize(layers_); ++i) {
       const Scratch::Scope scope(pass.scratch);
-      const Layer& layer = layers_[i];
+      const DflashLayer& layer = layers_[i];
       const auto of_layer = [&](const std::array<Attention, 2>& shared) {
         Attention op = shared[config_.full[i]];
         if (!config_.rotates[i]) op.rotation = {};
@@ -179,7 +179,7 @@ class Dflash final : public DraftModel {
   std::unique_ptr<Matrix> fc_;
   DeviceFloats hidden_norm_;
   std::array<std::optional<AttentionKind>, 2> kinds_;  // Sliding, full.
-  std::vector<Layer> layers_;
+  std::vector<DflashLayer> layers_;
   DeviceFloats norm_;
   std::optional<PathHead> path_head_;
 };

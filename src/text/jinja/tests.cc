@@ -25,7 +25,7 @@ Value compares(const Call& call) {
 }
 
 template <Casing kCasing>
-Value is_in_case(const Call& call) {
+Value has_casing(const Call& call) {
   return Value::of_bool(is_all_in_case(call.arena, to_text(call.arena, call.only_self()), kCasing));
 }
 
@@ -65,7 +65,7 @@ constexpr NamedBuiltin kTests[] = {
     {"in", compares<Operator::kIn>},
     {"integer", is_kind<kInteger>},
     {"iterable", [](const Call& call) { return Value::of_bool(is_iterable(call.only_self())); }},
-    {"lower", is_in_case<Casing::kLower>},
+    {"lower", has_casing<Casing::kLower>},
     {"mapping", is_kind<kDict>},
     {"none", is_kind<kNone>},
     {"number", is_kind<kBoolean, kInteger, kFloat>},
@@ -75,7 +75,7 @@ constexpr NamedBuiltin kTests[] = {
     {"string", is_kind<kString, kMarkup>},
     {"true", is_boolean<true>},
     {"undefined", is_kind<kUndefined>},
-    {"upper", is_in_case<Casing::kUpper>},
+    {"upper", has_casing<Casing::kUpper>},
     {"==", compares<Operator::kEqual>},
     {"eq", compares<Operator::kEqual>},
     {"equalto", compares<Operator::kEqual>},

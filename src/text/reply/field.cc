@@ -7,7 +7,6 @@
 namespace stretto::reply {
 namespace {
 
-constexpr size_t kAbsent = std::string_view::npos;
 constexpr std::string_view kFence = "```";
 
 }  // namespace
@@ -17,7 +16,7 @@ void Field::follow_markdown(std::string_view text) {
     after_backtick_ = c == '`';
     if (c == '\n') {
       line_.clear();
-    } else if (line_.size() < kFence.size() && (!line_.empty() || kBlanks.find(c) == kAbsent)) {
+    } else if (line_.size() < kFence.size() && (!line_.empty() || kBlanks.find(c) == std::string_view::npos)) {
       in_fence_ ^= (line_ += c) == kFence;
     }
   }
@@ -35,12 +34,12 @@ void Field::write(std::string_view text, std::string& out) {
   follow_markdown(text);
   leading_ += text;
   const size_t word = leading_.find_first_not_of(kBlanks);
-  if (!verbatim_ && word == kAbsent && (!started_ || at_marker_)) return;
+  if (!verbatim_ && word == std::string_view::npos && (!started_ || at_marker_)) return;
   if (!verbatim_ && at_marker_ && !started_) {
     const size_t newline = leading_.rfind('\n', word);  // A first line of its own keeps its indentation.
-    leading_.erase(0, newline == kAbsent ? word : newline + 1);
+    leading_.erase(0, newline == std::string_view::npos ? word : newline + 1);
   }
-  started_ |= word != kAbsent;
+  started_ |= word != std::string_view::npos;
   at_marker_ = false;
   const std::string pending = std::exchange(leading_, {});
   release(watches_ ? stops_.push(pending) : pending, out);

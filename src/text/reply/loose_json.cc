@@ -10,8 +10,6 @@
 namespace stretto::reply {
 namespace {
 
-constexpr size_t kAbsent = std::string_view::npos;
-
 std::string_view from_python(std::string_view word) {
   return word == "True" ? "true" : word == "False" ? "false" : word == "None" ? "null" : word;
 }
@@ -24,7 +22,7 @@ std::optional<std::string> unescape(std::string_view content) {
   for (size_t at = 0; at < content.size(); ++at) {
     const bool is_escaped = content[at] == '\\';
     const char c = content[is_escaped ? ++at : at];
-    const bool is_known = std::string_view(R"("\/bfnrtu)").find(c) != kAbsent;
+    const bool is_known = std::string_view(R"("\/bfnrtu)").find(c) != std::string_view::npos;
     if (is_escaped && is_known) {
       has_doubtful_escape |= c != '"';
       json += {'\\', c};
@@ -72,7 +70,7 @@ bool LooseJson::accept(std::string_view prefix) {
 
 std::optional<std::string_view> LooseJson::take_until(std::string_view end) {
   const size_t at = rest.find(end);
-  if (at == kAbsent) return std::nullopt;
+  if (at == std::string_view::npos) return std::nullopt;
   const std::string_view taken = rest.substr(0, at);
   rest.remove_prefix(at + end.size());
   return taken;
@@ -107,7 +105,7 @@ std::optional<Members> LooseJson::members(bool may_be_open, int depth) {
     std::optional<std::string> key;
     if (at_string()) {
       key = string();
-    } else if (const size_t size = rest.find_first_of("{}[],:\"\xFF"); size != kAbsent && size > 0) {
+    } else if (const size_t size = rest.find_first_of("{}[],:\"\xFF"); size != std::string_view::npos && size > 0) {
       key = trim(rest.substr(0, size));
       rest.remove_prefix(size);
     }
@@ -133,7 +131,7 @@ std::optional<std::string> LooseJson::value(int depth) {
   }
   const std::string_view word = rest.substr(0, rest.find_first_of("{}[], \t\r\n"));
   rest.remove_prefix(word.size());
-  const bool is_valid = word.find('\0') == kAbsent && Json::accept(from_python(word));
+  const bool is_valid = word.find('\0') == std::string_view::npos && Json::accept(from_python(word));
   return is_valid ? std::optional(std::string(from_python(word))) : std::nullopt;
 }
 
