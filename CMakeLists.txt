@@ -3,6 +3,7 @@ project(stretto VERSION 0.1.0 LANGUAGES CXX)
 
 option(STRETTO_TESTS "Build the tests" ON)
 option(STRETTO_NATIVE "Compile only for the GPU and the processor of this machine" OFF)
+option(STRETTO_UNITY "Compile each layer as one file: faster the first time, and slower after an edit" ${STRETTO_NATIVE})
 option(STRETTO_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)

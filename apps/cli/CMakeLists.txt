@@ -16,5 +16,6 @@ add_executable(stretto
 target_include_directories(stretto SYSTEM PRIVATE ${STRETTO_EDIT_INCLUDE})
 target_link_libraries(stretto PRIVATE stretto_bench stretto_engine stretto_image stretto_server stretto_terminal CLI11::CLI11
   ${STRETTO_EDIT_LIBRARY})
+stretto_allow_unity(stretto)
 # Only start-up time depends on this code, and more optimization of CLI11 and the JSON library would slow the build.
 target_compile_options(stretto PRIVATE -O1)

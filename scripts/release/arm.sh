@@ -15,13 +15,13 @@ mkdir -p "$arm/emulated"
 sed -E '/- (cli11|cpp-httplib|gtest|zstd)/d; s/libhwy=.*/libhwy>=1.3/' environment.yml >"$arm/environment.yml"
 CONDA_SUBDIR=linux-aarch64 python3 scripts/create_prefix.py "$arm/environment.yml" "$arm/deps"
 CMAKE_PREFIX_PATH= cmake -S . -B "$arm" --toolchain cmake/aarch64.cmake -DCMAKE_PREFIX_PATH="$arm/deps" \
-  -DCLI11_DIR="$host/share/cmake/CLI11" -DSTRETTO_HTTPLIB_INCLUDE="$host/include" -DSTRETTO_TESTS=OFF >/dev/null
+  -DCLI11_DIR="$host/share/cmake/CLI11" -DSTRETTO_HTTPLIB_INCLUDE="$host/include" -DSTRETTO_TESTS=OFF -DSTRETTO_UNITY=ON >/dev/null
 cmake --build "$arm" --parallel "${JOBS:-$(getconf _NPROCESSORS_ONLN)}" --target stretto
 
 printf '#!/usr/bin/env bash\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu %q "$@"\n' "$arm/stretto" >"$arm/emulated/stretto"
 chmod +x "$arm/emulated/stretto"
-# One processor for each set of kernels: plain NEON, and NEON with dot products and BF16.
-for processor in ${ARM_PROCESSORS:-cortex-a72 max}; do
+# One processor for each set of kernels: plain NEON, and NEON with dot products but no BF16.
+for processor in ${ARM_PROCESSORS:-cortex-a72 neoverse-n1}; do
   echo "arm.sh: $processor"
   QEMU_CPU=$processor STRETTO_BUILD=$arm/emulated python3 -m pytest -q tests/engine/test_conformance.py -k "not cuda" "$@"
 done

@@ -9,7 +9,7 @@ export STRETTO_SCHEDULER_SEEDS=${STRETTO_SCHEDULER_SEEDS:-20}
 
 run_suite() {
   local preset=$1 suite=$2 tests=$3
-  cmake --preset "$preset" -B "$build/$preset" -DCMAKE_PREFIX_PATH="${CMAKE_PREFIX_PATH:-$build/deps}" -DSTRETTO_TESTS=ON >/dev/null
+  cmake --preset "$preset" -B "$build/$preset" -DCMAKE_PREFIX_PATH="${CMAKE_PREFIX_PATH:-$build/deps}" -DSTRETTO_UNITY=ON >/dev/null
   cmake --build "$build/$preset" --parallel "${JOBS:-$(getconf _NPROCESSORS_ONLN)}" --target "${suite}_test"
   "$build/$preset/tests/${suite}_test" --gtest_brief=1 --gtest_filter="$tests-*cuda*:*Cuda*"
 }

@@ -4,6 +4,7 @@ find_package(CUDAToolkit REQUIRED)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 
 stretto_layer(cuda LINKS stretto_base CUDA::cudart_static PRIVATE_LINKS stretto_cpu)
+set_target_properties(stretto_cuda PROPERTIES UNITY_BUILD OFF)  # Or CMake 3.31 would join the kernels' files too.
 
 # Tensor maps are passed by value, which draws a note about an ABI change in GCC 4.6.
 target_compile_options(stretto_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>")
