@@ -48,15 +48,24 @@ install(FILES ${xgrammar_SOURCE_DIR}/3rdparty/dlpack/LICENSE DESTINATION ${licen
 install(FILES ${xgrammar_SOURCE_DIR}/3rdparty/picojson/picojson.h DESTINATION ${licenses}/picojson)
 
 # The notices of the libraries that are compiled in or copied, where they came from conda packages.
-foreach(package IN ITEMS cli11 cpp-httplib fmt giflib libedit libhwy libjpeg-turbo libpng libutf8proc libwebp-base
-                         libzlib ncurses nlohmann_json pcre2 prometheus-cpp)
-  file(GLOB record ${prefix_libraries}/../conda-meta/${package}-[0-9]*.json)
-  if(record)
-    file(READ ${record} description)
-    string(JSON unpacked ERROR_VARIABLE ignored GET "${description}" extracted_package_dir)
-    install(DIRECTORY ${unpacked}/info/licenses/ DESTINATION ${licenses}/${package} OPTIONAL)
-  endif()
-endforeach()
+function(install_notices prefix)
+  foreach(package IN LISTS ARGN)
+    file(GLOB record ${prefix}/conda-meta/${package}-[0-9]*.json)
+    if(record)
+      file(READ ${record} description)
+      string(JSON unpacked ERROR_VARIABLE ignored GET "${description}" extracted_package_dir)
+      install(DIRECTORY ${unpacked}/info/licenses/ DESTINATION ${licenses}/${package} OPTIONAL)
+    endif()
+  endforeach()
+endfunction()
+install_notices(${prefix_libraries}/.. cli11 cpp-httplib fmt giflib libedit libhwy libjpeg-turbo libpng libutf8proc
+  libwebp-base libzlib ncurses nlohmann_json pcre2 prometheus-cpp)
+# PCRE2's notice only points to this file.
+install(FILES ${prefix_libraries}/../share/doc/pcre2/LICENCE.md DESTINATION ${licenses}/pcre2 OPTIONAL)
+if(STRETTO_CUDA)
+  get_filename_component(toolkit_programs ${CMAKE_CUDA_COMPILER} DIRECTORY)
+  install_notices(${toolkit_programs}/.. cuda-cudart-static)
+endif()
 
 if(SKBUILD)
   set_target_properties(stretto_python PROPERTIES INSTALL_RPATH ${origin}/lib)
