@@ -5,7 +5,7 @@
 # make sanitize       fuzzes the parsers briefly under ASan and UBSan, which needs Clang
 # make lint           checks format, style, types and the layers' order
 # make release-check  runs the slow tests, which need PyTorch and the Hub, and scripts/release/*
-# make clean          removes the build folder
+# make clean          removes the build folders
 #
 # Each installs the libraries and Python packages that it needs, inside the build folder. To use libraries that are
 # already installed, set CMAKE_PREFIX_PATH. Other settings go in CMAKE_FLAGS, such as -DSTRETTO_CUDA=OFF.
@@ -56,15 +56,28 @@ test: everything
 sanitize: configure
 	JOBS=$(JOBS) tests/fuzz/run.sh -seed=1 -runs=2000
 
+# clang-tidy needs each file's own command. `make run` joins a layer's files, so their private names must not clash.
+lint: override CMAKE_FLAGS += -DSTRETTO_UNITY=OFF
 lint: $(VENV)/lint/.ready configure-tests
 	$(VENV)/lint/bin/python scripts/check_layers.py
 	$(VENV)/lint/bin/python scripts/lint.py --build $(BUILD) --jobs $(JOBS)
+	@cmake -S . -B $(BUILD)/unity -DCMAKE_PREFIX_PATH="$${CMAKE_PREFIX_PATH:-$$STRETTO_BUILD/deps}" -DSTRETTO_UNITY=ON \
+	  -DSTRETTO_CUDA=OFF -DSTRETTO_TESTS=OFF >/dev/null
+	$(VENV)/lint/bin/python scripts/check_syntax.py $(BUILD)/unity --only /Unity/ --jobs $(JOBS)
 
-release-check: $(VENV)/release/.ready everything
+# The release files and pip's builds take their C++ objects from this build, through ccache, so all have the same flags.
+# The release files are compiled for every GPU, so without one at hand a single generation is enough here.
+release-check: export CMAKE_CXX_COMPILER_LAUNCHER = $(STRETTO_BUILD)/venv/release/bin/ccache
+release-check: export CCACHE_BASEDIR = $(CURDIR)
+release-check: export CMAKE_ARGS = -DSTRETTO_WERROR=ON
+release-check: $(VENV)/release/.ready
+	@$(MAKE) everything CMAKE_FLAGS="$$CMAKE_ARGS -DSTRETTO_UNITY=OFF -DSTRETTO_CPU_TARGETS=default \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=$$CMAKE_CXX_COMPILER_LAUNCHER \
+	  $$(nvidia-smi >/dev/null 2>&1 || echo -DCMAKE_CUDA_ARCHITECTURES=90a-real) $(CMAKE_FLAGS)"
 	PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" JOBS=$(JOBS) scripts/release_check.sh
 
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(BUILD)-package
 
 configure:
 	@scripts/check_tools.sh

@@ -3,4 +3,5 @@ channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.12
   - pip
+  - ccache
   - pytorch-cpu=2.13

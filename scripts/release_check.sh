@@ -10,10 +10,11 @@ mkdir -p "$logs"
 failed=()
 
 run() {
-  local name=$1
+  local name=$1 start=$SECONDS
   shift
   echo "== $name"
   "$@" 2>&1 | tee "$logs/$name.log" || failed+=("$name")
+  echo "== $name took $((SECONDS - start)) s"
 }
 
 run slow-tests python3 -m pytest -m slow
