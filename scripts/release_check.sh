@@ -2,7 +2,7 @@
 # `make release-check`: the slow tests, then each script in scripts/release. All run even if one fails, and it ends by
 # listing what failed and what was skipped. A script says that it skipped something in a line that holds "skipped, ".
 set -uo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/.." || exit
 
 logs=${STRETTO_BUILD:-$PWD/build}/release-check
 rm -rf "$logs"
