@@ -281,12 +281,16 @@ TEST_P(PressureTest, ClientsSubmitAndCancelFromTheirOwnThreads) {
 TEST_P(PressureTest, AnAllocationFailsAtEachPointInTurn) {
   std::mt19937 random(seeds());
   shrink_cache_to(200);
-  std::vector<Arrival> arrivals = draw_arrivals(random, 3, 44);
-  for (Arrival& arrival : arrivals) arrival.cancel_step = -1;
   const SchedulerOptions options{.parallel = 3, .prefix_cache = true};
-  device->allocations = 0;
-  play(arrivals, options);
-  const int points = device->allocations;
+  std::vector<Arrival> arrivals;
+  int points = 0;
+  for (int draw = 0; draw < 20 && points <= 3; ++draw) {  // Some draws are too short to allocate much.
+    arrivals = draw_arrivals(random, 3, 44);
+    for (Arrival& arrival : arrivals) arrival.cancel_step = -1;
+    device->allocations = 0;
+    play(arrivals, options);
+    points = device->allocations;
+  }
   ASSERT_GT(points, 3);
 
   // Two in a row, since the pool itself tries a second time. No request may fail for that.
