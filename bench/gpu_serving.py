@@ -26,6 +26,7 @@ from typing import Any
 import aiohttp
 import torch
 import transformers
+import transformers_gemma
 from harness import ROOT
 
 Json = dict[str, Any]
@@ -40,6 +41,7 @@ USED_EXPERTS = 84  # About as many as DiffusionGemma's trained routers are repor
 class Workload:
     request: Json  # Without `max_tokens`, replies vary about REPLY_TOKENS.
     servers: dict[str, list[tuple[int, int]]]  # For each server's flags: clients, and the requests that each sends.
+    summary: dict[str, int]  # The servers that --summary runs, each with one number of clients.
 
 
 WORKLOADS = {
@@ -50,11 +52,13 @@ WORKLOADS = {
             "--draft-kind none --quantize fp8": [(256, 3)],
             "--draft-kind none --quantize fp8 --activations fp8 --kv-cache fp8": [(256, 3)],
         },
+        {"--draft-kind none": 256, "--draft-kind none --quantize fp8 --activations fp8 --kv-cache fp8": 256},
     ),
     # Four canvases of 16 steps each, as in vLLM's own benchmark. Random weights never settle sooner.
     "diffusion-gemma": Workload(
         {"max_tokens": 1024, "max_denoising_steps": 16},
         {"--quantize fp8": [(1, 3), (4, 1), (16, 1)], "--quantize fp8 --activations fp8": [(1, 3), (4, 1), (16, 1)]},
+        {"--quantize fp8": 1, "--quantize fp8 --activations fp8": 16},
     ),
 }
 
@@ -63,21 +67,7 @@ def empty_model(name: str) -> Any:
     if name == "qwen3-8b":
         sizes = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8}
         return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes))
-    text = transformers.DiffusionGemmaTextConfig(
-        hidden_size=2816,
-        intermediate_size=2112,
-        moe_intermediate_size=704,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        num_global_key_value_heads=2,
-        sliding_window=1024,
-        num_experts=128,
-        top_k_experts=8,
-        use_bidirectional_attention="vision",
-    )
-    vision = transformers.Gemma4VisionConfig(num_hidden_layers=1)
-    config = transformers.DiffusionGemmaConfig(text_config=text, vision_config=vision)
-    return transformers.DiffusionGemmaForBlockDiffusion(config)
+    return transformers.DiffusionGemmaForBlockDiffusion(transformers_gemma.published_config())
 
 
 def random_tensor(module_path: str, empty: Any) -> Any:
@@ -191,12 +181,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stretto", type=Path, help="the program")
     parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--summary", action="store_true", help="run only the loads in gpu.py's summary")
     arguments = parser.parse_args()
     workload = WORKLOADS[arguments.workload]
     rows = []
     with checkpoint(arguments.workload) as folder:
         for flags, loads in workload.servers.items():
-            rows += measure(arguments.stretto, folder, flags, loads, workload.request)
+            if chosen := [load for load in loads if not arguments.summary or load[0] == workload.summary.get(flags)]:
+                rows += measure(arguments.stretto, folder, flags, chosen, workload.request)
     print(json.dumps(rows))
 
 

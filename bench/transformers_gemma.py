@@ -12,7 +12,7 @@ HIDDEN, CONTEXT, CANVAS = 2816, 1024, 256
 FEW_STEPS, MANY_STEPS = 4, 14
 
 
-def random_model() -> torch.nn.Module:
+def published_config() -> transformers.PretrainedConfig:
     text = transformers.DiffusionGemmaTextConfig(
         hidden_size=HIDDEN,
         intermediate_size=2112,
@@ -26,11 +26,13 @@ def random_model() -> torch.nn.Module:
         use_bidirectional_attention="vision",
     )
     vision = transformers.Gemma4VisionConfig(num_hidden_layers=1)
+    return transformers.DiffusionGemmaConfig(text_config=text, vision_config=vision)
+
+
+def random_model() -> torch.nn.Module:
     torch.set_default_dtype(torch.bfloat16)
     with torch.device("meta"):
-        model = transformers.DiffusionGemmaForBlockDiffusion(
-            transformers.DiffusionGemmaConfig(text_config=text, vision_config=vision)
-        )
+        model = transformers.DiffusionGemmaForBlockDiffusion(published_config())
     model.tie_weights()
 
     # The encoder and the decoder share their parameters, and must still do so on the device.
