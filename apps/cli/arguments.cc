@@ -212,7 +212,8 @@ void add_flags(CLI::App& app, BenchCommand& command) {
   };
   app.add_option("--shape", bench.shape,
                  "Random weights instead of a model: nemotron-3b, nemotron-8b, nemotron-14b, diffusion-gemma, "
-                 "gemma4-26b, llada2-mini, qwen3-0.6b, qwen3-8b, qwen3.5-27b or qwen3.5-35b-a3b");
+                 "gemma4-26b, llada2-mini, qwen3-0.6b, qwen3-8b, qwen3-8b-dflash2, qwen3-8b-dspark, qwen3.5-27b or "
+                 "qwen3.5-35b-a3b");
   add_count(app, "--layers", bench.layers, 1, "Cut the shape down to this many layers", group);
   add_count(app, "--experts", bench.experts, 1, "Limit the shape's routers to this many experts", group);
   add_list("--sections", bench.sections, "Of passes, prefill, steps, speculation and methods");

@@ -76,6 +76,15 @@ def test_a_shape_has_its_published_widths(bench):
     assert lines[4].split()[:4] == ["context", "rows", "ms", "floor"]
 
 
+@pytest.mark.parametrize("name", ["awq", "block-fp8"])
+def test_a_shape_can_have_a_published_format(bench, name):
+    flags = ["--layers", 1, "--quantize", name, "--sections", "passes", "--context", 8, "--rows", 1, "--repeats", 1]
+    result = json.loads(bench("--shape", "qwen3-0.6b", *flags, "--json").stdout)
+    layer, head = 1024 * (2 * 2048 + 2 * 1024 + 3 * 3072), 151936 * 1024
+    codes = (layer + head) / 2 if name == "awq" else layer + 2 * head  # FP8 leaves a tied head in BF16.
+    assert codes < result["memory"][0]["weights_gb"] * 1e9 < 1.3 * codes
+
+
 @pytest.mark.slow
 def test_the_router_can_be_limited(bench):
     flags = ["--layers", 2, "--quantize", "int4", "--sections", "steps", "--context", 32, "--rows", 256, "--repeats", 1]
@@ -97,6 +106,7 @@ def test_the_router_can_be_limited(bench):
         ("--shape qwen3-0.6b --rows 1,0", "rows is 0"),
         ("--shape qwen3-0.6b --acceptance nan", "acceptance is nan"),
         ("--model MODELS/qwen3 --layers 2", "only to a shape"),
+        ("--model MODELS/qwen3 --quantize awq", "unknown quantization 'awq'"),
         ("--model MODELS/qwen3 --context 5000", "context of 4096"),
         ("--model MODELS/qwen3 --sections steps", "DiffusionGemma"),
         ("--model MODELS/qwen3 --sections speculation", "needs a draft model"),
@@ -129,3 +139,18 @@ def test_saved_results_become_tables_and_a_plot(qwen, gemma, tmp_path):
 
     subprocess.run([sys.executable, SCRIPTS / "plot.py", saved, tmp_path / "plot.svg"], check=True)
     assert len(ElementTree.parse(tmp_path / "plot.svg").findall("{*}circle")) == 6
+
+
+def test_the_summary_shows_the_figures_that_were_measured(qwen, tmp_path):
+    def passes(one_row, more_rows):
+        return qwen | {"passes": [{"rows": 32, "ms": more_rows}, {"rows": 1, "ms": one_row}]}
+
+    served = [{"flags": "--quantize fp8", "clients": 1, "tokens_per_second": 1200.0}]
+    served.append({"flags": "--quantize fp8 --activations fp8", "clients": 16, "tokens_per_second": 2500.0})
+    saved = tmp_path / "gpu.json"
+    saved.write_text(
+        json.dumps({"nemotron-int4": passes(2, 4), "nemotron-awq": passes(2.5, 6), "served-gemma": served})
+    )
+    command = [sys.executable, SCRIPTS / "gpu.py", "--summary", "--tables-only", "--json", saved]
+    rows = [line.split("|") for line in subprocess.check_output(command, text=True).splitlines()[4:-1]]
+    assert [row[3].strip() for row in rows if row[3].strip()] == ["1,200", "2,500", "2.00", "1.25", "1.50"]
