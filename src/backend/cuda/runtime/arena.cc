@@ -22,21 +22,22 @@ Arena::Block Arena::take(size_t bytes) {
   return {chunk.device.get() + offset, mirrored_ ? chunk.host.get() + offset : nullptr};
 }
 
-void Arena::upload(cudaStream_t stream) const {
+void Arena::upload(cudaStream_t stream) {
   for (size_t i = 0; i < chunks_.size(); ++i) {
     const Chunk& chunk = chunks_[i];
     const size_t end = i + 1 < chunks_.size() ? chunks_[i + 1].first : top_;
-    if (end == chunk.first) continue;
-    check(cudaMemcpyAsync(chunk.device.get() + chunk.first, chunk.host.get() + chunk.first, end - chunk.first,
+    if (end <= uploaded_) continue;
+    check(cudaMemcpyAsync(chunk.device.get() + uploaded_, chunk.host.get() + uploaded_, end - uploaded_,
                           cudaMemcpyHostToDevice, stream),
           "copy a pass's inputs");
+    uploaded_ = end;
   }
 }
 
 void Arena::reset() noexcept {
   chunks_.erase(chunks_.begin(), chunks_.end() - 1);
   chunks_.front().first = 0;
-  top_ = 0;
+  top_ = uploaded_ = 0;
 }
 
 void Arena::grow(size_t capacity) {

@@ -25,8 +25,8 @@ class Arena {
   size_t top() const { return top_; }
   void rewind(size_t top) { top_ = top; }
 
-  void upload(cudaStream_t stream) const;  // Copies the mirror of all that is taken.
-  void reset() noexcept;                   // Frees everything; the device must be idle.
+  void upload(cudaStream_t stream);  // Copies the mirror of what has been taken since the last call.
+  void reset() noexcept;             // Frees everything; the device must be idle.
 
  private:
   // Holds the offsets from `first` up to the next chunk's. The last chunk is large enough for them all.
@@ -41,6 +41,7 @@ class Arena {
   std::vector<Chunk> chunks_;
   size_t capacity_ = 0;
   size_t top_ = 0;
+  size_t uploaded_ = 0;
   bool mirrored_;
 };
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace stretto::cuda {
@@ -51,6 +52,23 @@ class LaunchList {
     append(argument);
   }
 
+  void remove_last() {
+    const int first = launches_.back().first_argument;
+    bytes_.resize(argument_offsets_[first] - sizeof(Launch));
+    argument_offsets_.resize(first);
+    launches_.pop_back();
+  }
+
+  // Notes the place of a member of the last argument that only a later op can fill in, as a matmul tells the one before
+  // it which weights to prefetch. Only the latest such blank is kept.
+  void leave_blank(size_t member_offset) { blank_ = argument_offsets_.back() + member_offset; }
+
+  template <class T>
+  void fill_blank(const T& value) {
+    static_assert(std::has_unique_object_representations_v<T>);
+    if (blank_ > 0) std::memcpy(&bytes_[std::exchange(blank_, 0)], &value, sizeof(T));
+  }
+
   const std::vector<Launch>& launches() const { return launches_; }
   const std::string& bytes() const { return bytes_; }  // Equal for lists that do the same.
 
@@ -64,6 +82,7 @@ class LaunchList {
     launches_.clear();
     argument_offsets_.clear();
     bytes_.clear();
+    blank_ = 0;
   }
 
  private:
@@ -81,6 +100,7 @@ class LaunchList {
   std::vector<Launch> launches_;
   std::vector<size_t> argument_offsets_;
   std::string bytes_;
+  size_t blank_ = 0;
 };
 
 }  // namespace stretto::cuda

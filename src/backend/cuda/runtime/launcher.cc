@@ -9,11 +9,11 @@
 namespace stretto::cuda {
 namespace {
 
-constexpr size_t kMaxGraphs = 128;
+constexpr size_t kMaxGraphs = 256;  // Most passes have two.
 
 // Making a graph costs several passes' worth of launches, so a list must have come this often among the recent ones.
 constexpr int kSightingsForGraph = 3;
-constexpr size_t kRecentLists = 256;
+constexpr size_t kRecentLists = 512;
 
 cudaStream_t make_stream() {
   cudaStream_t stream = nullptr;

@@ -15,6 +15,7 @@ constexpr size_t kFirstStagingBytes = 1 << 20;
 constexpr size_t kFirstWorkspaceBytes = 16 << 20;
 constexpr size_t kCounterBytes = (kCounters + kMaxExperts) * sizeof(int);
 constexpr int kPublishThreads = 256;
+constexpr size_t kEarlyLaunches = 16;  // Two to four layers.
 
 // Writing straight to the host saves the wait for a copy engine.
 __global__ void publish_kernel(const uint32_t* scores, uint32_t* host, int words) {
@@ -48,11 +49,20 @@ Score* Queue::claim_scores(int first, int count) {
   return reinterpret_cast<Score*>(scores_.get()) + first;
 }
 
+void Queue::start_early() {
+  if (!running_ && launches_.launches().size() >= kEarlyLaunches) start_recorded();
+}
+
 void Queue::submit() {
   if (const int words = static_cast<int>(score_count_ * sizeof(Score) / sizeof(uint32_t)); words > 0) {
     launch("publish scores", publish_kernel, ceil_div(words, kPublishThreads), kPublishThreads, 0,
            reinterpret_cast<const uint32_t*>(scores_.get()), reinterpret_cast<uint32_t*>(host_scores_.get()), words);
   }
+  start_recorded();
+}
+
+void Queue::start_recorded() {
+  running_ = true;
   try {
     staging_.upload(stream());
     launcher_->submit(launches_);
@@ -60,6 +70,7 @@ void Queue::submit() {
     recover();
     throw;
   }
+  launches_.clear();
 }
 
 std::span<const Score> Queue::wait() {
@@ -69,6 +80,7 @@ std::span<const Score> Queue::wait() {
     recover();
     check(status, "run a pass");
   }
+  running_ = false;
   abandon();
   return results;
 }
@@ -76,11 +88,11 @@ std::span<const Score> Queue::wait() {
 // After a failure half an op may have run, and left counters that are not zero.
 void Queue::recover() noexcept {
   cudaMemsetAsync(counters(), 0, kCounterBytes, stream());
-  cudaStreamSynchronize(stream());
   abandon();
 }
 
 void Queue::abandon() noexcept {
+  if (std::exchange(running_, false)) cudaStreamSynchronize(stream());  // The device may still use the arenas.
   launches_.clear();
   staging_.reset();
   workspace_.reset();

@@ -60,12 +60,16 @@ class Queue {
   // kCounters integers for blocks to meet at. They are zero before an op, and the op leaves them so.
   int* counters() const { return reinterpret_cast<int*>(counters_.get()); }
 
-  // The number of rows that chose each expert. Routing counts them up from zero, and the experts' op clears them.
+  // kMaxExperts more for a layer of experts, each expert's rows first. The layer's last kernel clears them.
   int* expert_loads() const { return counters() + kCounters; }
 
   // Device memory for the scores [first, first + count) that `wait` returns.
   Score* claim_scores(int first, int count);
   const Score* scores() const { return reinterpret_cast<const Score*>(scores_.get()); }
+
+  // Is called between ops. Starts the first launches of a pass once there are enough of them to keep the device busy
+  // while the host records the rest.
+  void start_early();
 
   void submit();
   std::span<const Score> wait();
@@ -74,6 +78,7 @@ class Queue {
  private:
   friend class Workspace;
 
+  void start_recorded();
   void recover() noexcept;
 
   Device device_;
@@ -85,6 +90,7 @@ class Queue {
   Buffer scores_;
   Buffer host_scores_;
   int score_count_ = 0;
+  bool running_ = false;  // Whether launches have started since the last `wait`.
 };
 
 // Uninitialized device memory for the launches that are recorded while this lives. Workspaces nest.
