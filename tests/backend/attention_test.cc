@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -355,6 +356,54 @@ TEST_P(AttentionBitsTest, BatchingChangesNoBit) {
       EXPECT_TRUE(same_bits(batched.slice(first, piece.count), run({piece}))) << "head size " << layer.shape.head_size;
       first += piece.count;
     }
+  }
+}
+
+// A GPU prepares, attends and folds in one launch when a few sequences have one row each.
+TEST_P(AttentionBitsTest, PlainDecodingHasTheBitsOfAPrefill) {
+  constexpr int kSteps = 3;
+  for (const Layer& layer : kLayers) {
+    std::vector<Sequence> sequences;
+    std::vector<Floats> prefilled;
+    for (const int length : {kSteps, 130, on_gpu() && !brief() ? 1700 : 258}) {
+      Sequence& sequence = sequences.emplace_back(make_sequence(layer, causal_rows(length, length)));
+      sequence.inputs.q_norm = sequences[0].inputs.q_norm;
+      sequence.inputs.k_norm = sequences[0].inputs.k_norm;
+      prefilled.push_back(run({{&sequence, 0, length}}).slice(length - kSteps, kSteps));
+      renew_pages(sequence);
+      if (length > kSteps) store(sequence, length - kSteps);
+    }
+    for (int step = 0; step < kSteps; ++step) {
+      std::vector<Piece> pieces;
+      for (const Sequence& sequence : sequences) {
+        pieces.push_back({&sequence, static_cast<int>(sequence.rows.size()) - kSteps + step, 1});
+      }
+      const Floats decoded = run(pieces);
+      for (int i = 0; i < decoded.rows; ++i) {
+        EXPECT_TRUE(same_bits(decoded.slice(i, 1), prefilled[i].slice(step, 1)))
+            << "head size " << layer.shape.head_size << ", sequence " << i << ", step " << step;
+      }
+    }
+  }
+}
+
+// Keys grow by less than the softmax's slack and by far more, within a chunk and across several.
+TEST_P(AttentionTest, LogitsMayRiseSteeply) {
+  constexpr int kLength = 400;
+  for (const float slope : {0.0625F, 0.125F, 1.0F}) {
+    Sequence sequence = make_sequence({.shape = {1, 1, 64}}, causal_rows(kLength, kLength));
+    Floats queries(kLength, 64);
+    Floats keys(kLength, 64);
+    for (int row = 0; row < kLength; ++row) {
+      queries(row, 0) = row % 3 == 0 ? -1 : 1;
+      keys(row, 0) = slope * static_cast<float>(row / 2);
+    }
+    sequence.inputs.q = upload(queries);
+    sequence.inputs.k = upload(keys);
+    sequence.inputs.scale = 2 * std::numbers::ln2_v<float>;  // Logits in base 2 are then exact in BF16.
+    const Floats whole = run({{&sequence, 0, kLength}});
+    EXPECT_TRUE(all_close(whole, twin({&sequence, 0, kLength}), on_gpu() ? 24 * 0x1p-9 : 1e-3)) << "slope " << slope;
+    for (const int row : {100, 255, 398}) EXPECT_TRUE(same_bits(run({{&sequence, row, 1}}), whole.slice(row, 1)));
   }
 }
 

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kFoldThreads, kResidentBlocks) fold_kernel(Att
   const int column = 4 * (blockIdx.y * kFoldThreads + threadIdx.x);
   const int kv_head = column / work.padded_size;
   const int position = column % work.padded_size;
-  const int dimension = position / 32 * 32 + position % 16 * 2 + position / 16 % 2 * 4;
+  const int dimension = dimension_at(position);
   if (split.partials == 0 || kv_head >= work.kv_heads || dimension >= work.head_size) return;
   const float* partial = work.partial(split.first_partial, kv_head);
   const int64_t stride = work.kv_heads * partial_floats(work.padded_size);
@@ -36,11 +36,7 @@ __global__ void __launch_bounds__(kFoldThreads, kResidentBlocks) fold_kernel(Att
       chunk_sums[i] = *reinterpret_cast<const float4*>(partial + position);
     }
 #pragma unroll
-    for (int i = 0; i < kChunksInFlight; ++i) {
-      const Fold fold(folded, chunks[i]);
-      const float4 part = chunk_sums[i];
-      sums = {fold(sums.x, part.x), fold(sums.y, part.y), fold(sums.z, part.z), fold(sums.w, part.w)};
-    }
+    for (int i = 0; i < kChunksInFlight; ++i) sums = Fold(folded, chunks[i])(sums, chunk_sums[i]);
   }
   *result = normalize(sums, folded);
 }
@@ -60,7 +56,9 @@ void attention(Queue& queue, const Attention& op) {
   const size_t query_values = static_cast<size_t>(plan.row_count) * heads * size;
   Workspace workspace(queue);
   auto* queries = workspace.take<uint16_t>(query_values);
-  auto* partials = workspace.take<float>(static_cast<size_t>(plan.partial_count) * kv_heads * partial_floats(size));
+  auto* partials =
+      plan.fused ? reinterpret_cast<float*>(queue.counters())
+                 : workspace.take<float>(static_cast<size_t>(plan.partial_count) * kv_heads * partial_floats(size));
   const AttentionWork work{.heads = heads,
                            .kv_heads = kv_heads,
                            .head_size = head_size,
@@ -74,8 +72,11 @@ void attention(Queue& queue, const Attention& op) {
                            .queries = queries,
                            .partials = partials,
                            .folded = tiling.folds_in_memory() ? workspace.take<float>(query_values) : nullptr,
-                           .out = op.out};
-  prepare_heads(queue, op, queries);
+                           .out = op.out,
+                           .fused = plan.fused,
+                           .slots = plan.slots,
+                           .op = op};
+  if (!plan.fused) prepare_heads(queue, op, queries);
   switch (tiling.kernel) {
     case AttentionKernel::kSm80: attend_sm80(queue, plan, work); break;
     case AttentionKernel::kSm90: attend_sm90(queue, plan, work); break;

@@ -4,6 +4,7 @@
 #include <functional>
 #include <limits>
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "backend/cuda/attention/attention.h"
@@ -99,6 +100,21 @@ void join(AttentionItem& item, int queries, int lo, int hi) {
   item.hi = std::max(item.hi, hi);
 }
 
+// Whether each segment is one plain row that sees the slot it writes, in a page that no other segment has.
+bool decode_apart(std::span<const KvSegment> segments, std::span<const KvRow> rows) {
+  if (std::ranges::any_of(segments, [](const KvSegment& segment) { return segment.rows != 1; })) return false;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const KvRow& row = rows[i];
+    if (row.path != 0 || row.slot < row.lo || row.slot >= row.hi) return false;
+    const size_t page = row.slot / kPageSlots;
+    const auto has_page = [&](const KvSegment& other) {
+      return page < other.pages.size() && other.pages[page] == segments[i].pages[page];
+    };
+    if (std::ranges::count_if(segments, has_page) > 1) return false;
+  }
+  return true;
+}
+
 class Planner {
  public:
   Planner(const AttentionShape& shape, int tiling, std::span<const KvRow> rows)
@@ -147,6 +163,22 @@ class Planner {
       }
     }
     std::ranges::stable_sort(items_, std::greater(), [&](const AttentionItem& item) { return steps(item); });
+  }
+
+  // A block that folds waits only for blocks before it, which have started.
+  void try_to_fuse(int sm_count, std::span<const KvSegment> segments) {
+    const size_t blocks = items_.size() * plan_.shape.kv_heads * tiling_.blocks_per_head();
+    const size_t floats = size_t{1} * plan_.partial_count * plan_.shape.kv_heads * partial_floats(tiling_.size);
+    if (tiling_.kernel != AttentionKernel::kSm90 || group_ > kMaxFusedGroup || std::cmp_greater(blocks, 2 * sm_count) ||
+        floats > kCounters || !decode_apart(segments, rows_)) {
+      return;
+    }
+    plan_.fused = true;
+    for (const SplitQuery& split : splits_) {
+      const auto last = std::ranges::find(items_.rbegin(), items_.rend(), split.query, &AttentionItem::first_query);
+      if (last != items_.rend()) last->folds_from = split.first_partial;
+    }
+    splits_.clear();
   }
 
   AttentionPlan upload(Queue& queue) {
@@ -295,6 +327,7 @@ const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, s
   Planner planner(shape, choose_tiling(queue.device(), shape, segments, rows), rows);
   for (const KvSegment& segment : segments) planner.add_segment(segment);
   planner.assign_blocks(queue.device().sm_count);
+  planner.try_to_fuse(queue.device().sm_count, segments);
   const AttentionPlan plan = planner.upload(queue);
   return new (queue.take_input_memory(sizeof(AttentionPlan)).host) AttentionPlan(plan);
 }

@@ -10,6 +10,10 @@
 // make an item of their own, a *tail*. It takes each step that reaches past the base once for each path, in a *turn*
 // that gathers the path's keys to where they would lie in a chain and hides the step from the other paths' queries.
 //
+// When a few requests decode one row each, launches cost more than the work, so a *fused* plan has only one. Each block
+// prepares its own queries, the block whose keys include the new one stores that first, and a tile's last block folds
+// the partials as they arrive.
+//
 // In a page, a layer is [kv_heads][K, V] *planes*, and a plane is [kPageSlots][padded head size] of BF16. V has each
 // run of 32 dimensions transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8
 // neighbouring dimensions. An FP8 plane has a byte for each value (see `fp8_position`), and then a word for each slot:
@@ -89,7 +93,7 @@ struct KvSlot {
 // short contexts need many of them to fill the GPU, and long ones would spend their bandwidth on partials.
 constexpr int chunk_keys(int key) {
   const int octave = std::bit_width(static_cast<unsigned>(key));
-  return 1 << std::max(7, octave / 2 + 3);
+  return 1 << (octave <= 11 ? 7 : octave / 2 + 3);
 }
 
 constexpr int chunk_start(int key) { return key & -chunk_keys(key); }
@@ -98,6 +102,7 @@ constexpr int chunk_end(int key) { return chunk_start(key) + chunk_keys(key); }
 enum class Outcome : int32_t { kResults, kOnePartial, kPartialPerChunk };
 
 inline constexpr int kMaxTailPaths = 4;
+inline constexpr int kMaxFusedGroup = 8;
 
 // The work of one block, for each KV head: some or all chunks of a tile.
 struct alignas(16) AttentionItem {
@@ -112,6 +117,7 @@ struct alignas(16) AttentionItem {
   int32_t path_base = 0;
   int32_t path_count = 0;                 // 0 if every key lies in its own slot.
   uint8_t path_ends[kMaxTailPaths] = {};  // Each path has the item's queries up to here.
+  int32_t folds_from = -1;                // In a fused plan, the tile's first partial if this item is to fold them.
   uint64_t paths[kMaxTailPaths] = {};     // As in KvRow.
 
   constexpr int turns(int step_end) const { return path_count > 1 && step_end > path_base ? path_count : 1; }
@@ -137,6 +143,7 @@ class AttentionPlan {
  public:
   AttentionShape shape;
   int tiling = 0;  // In kAttentionTilings.
+  bool fused = false;
   int row_count = 0;
   int item_count = 0;
   int split_count = 0;

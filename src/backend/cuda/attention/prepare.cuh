@@ -1,0 +1,146 @@
+// Normalizes and rotates heads, and stores keys and values in their slots.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <numbers>
+
+#include "backend/cuda/attention/plan.h"
+#include "backend/cuda/runtime/ptx.cuh"
+
+namespace stretto::cuda {
+
+// Stores a warp's head with the smallest power of two as its scale that brings every value into FP8's range.
+template <int kPerLane>
+__device__ void store_fp8(const float (&x)[kPerLane], PlaneLayout layout, std::byte* plane, int slot, int position) {
+  constexpr int kFloatBias = 127;
+  constexpr int kLeastExponent = -100;
+  constexpr int kMostExponent = kFloatBias - kE4m3Exponent;  // BF16 holds no larger factor for the widening.
+  float largest = 0;
+#pragma unroll
+  for (const float value : x) largest = fmaxf(largest, fabsf(value));
+  const int rounded_up = static_cast<int>((__float_as_uint(warp_max(largest) / kLargestE4m3) + 0x7FFFFF) >> 23);
+  const int exponent = min(max(rounded_up - kFloatBias, kLeastExponent), kMostExponent);
+  const auto power = [](int n) { return __int_as_float((kFloatBias + n) << 23); };
+  auto* codes = reinterpret_cast<uint8_t*>(plane) + slot * layout.slot_bytes();
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (i * kWarpSize >= layout.size) break;
+    codes[layout.fp8_position(i * kWarpSize + position)] =
+        __nv_cvt_float_to_fp8(x[i] * power(-exponent), __NV_SATFINITE, __NV_E4M3);
+  }
+  const float widening = power(kE4m3Exponent + exponent);
+  if (position == 0) *reinterpret_cast<uint32_t*>(plane + layout.scale_offset(slot)) = pack_bf16(widening, widening);
+}
+
+// A warp's work on the heads of one row, which are numbered through q, k and v. A lane has dimensions lane, lane + 32
+// and so on.
+template <int kPerLane>
+class HeadPreparer {
+ public:
+  struct Head {
+    float x[kPerLane];
+    float weight[kPerLane];
+  };
+
+  // `exchange` is the warp's own shared memory for a head. This much may come before `await_inputs`.
+  __device__ HeadPreparer(const Attention& op, const AttentionShape& shape, int row, float* exchange)
+      : op_(op), shape_(shape), row_(row), exchange_(exchange) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const int half = max(op.rotation.span / 2, 1);
+      const int halves = dimension(i) / half;
+      pairs_[i] = dimension(i) - (halves + 1) / 2 * half;
+      const bool turns = dimension(i) < shape.head_size && 2 * pairs_[i] < op.rotation.angles.width;
+      partners_[i] = dimension(i) + (!turns ? 0 : halves % 2 == 0 ? half : -half);
+    }
+  }
+
+  __device__ static int dimension(int i) { return i * kWarpSize + threadIdx.x % kWarpSize; }
+
+  __device__ void load_angles() {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const bool turns = partners_[i] != dimension(i);
+      cosines_[i] = turns ? row_of<float>(op_.rotation.angles, row_)[2 * pairs_[i]] : 1;
+      sines_[i] = turns ? row_of<float>(op_.rotation.angles, row_)[2 * pairs_[i] + 1] : 0;
+    }
+    row_scale_ = op_.row_scales.size > 0 ? op_.row_scales.data[row_] : 1;
+  }
+
+  __device__ Head load(int head) const {
+    const float* from = is_query(head)   ? row_of<float>(op_.q, row_)
+                        : is_value(head) ? row_of<float>(op_.v, row_)
+                                         : row_of<float>(op_.k, row_);
+    const float* weights = norm_weights(head);
+    const int size = shape_.head_size;
+    Head values;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      values.x[i] = dimension(i) < size ? from[index(head) * size + dimension(i)] : 0;
+      values.weight[i] = dimension(i) < size && weights != nullptr ? weights[dimension(i)] : 1;
+    }
+    return values;
+  }
+
+  // Queries come out scaled to give logits in base 2.
+  __device__ void transform(int head, Head& values) const {
+    float factor = is_query(head) ? op_.scale * row_scale_ * std::numbers::log2e_v<float> : 1;
+    if (is_value(head) ? op_.normalize_v : norm_weights(head) != nullptr) {
+      float squares = 0;
+#pragma unroll
+      for (const float value : values.x) squares = fmaf(value, value, squares);
+      factor *= rsqrtf(warp_sum(squares) / static_cast<float>(shape_.head_size) + op_.epsilon);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) exchange_[dimension(i)] = values.x[i] *= factor * values.weight[i];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const float sine = partners_[i] > dimension(i) ? -sines_[i] : sines_[i];
+      const float turned = fmaf(exchange_[partners_[i]], sine, values.x[i] * cosines_[i]);
+      if (!is_value(head)) values.x[i] = turned;
+    }
+  }
+
+  __device__ void store_kv(int head, const Head& values, PlaneLayout layout, KvSlot slot) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const int position = is_value(head) ? lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2 : lane;
+    std::byte* plane = slot.page + op_.layer_offset + (2 * index(head) + is_value(head)) * layout.bytes();
+    if (layout.fp8) return store_fp8(values.x, layout, plane, slot.index, position);
+    store_bf16(values, layout.size, reinterpret_cast<uint16_t*>(plane) + slot.index * layout.size + position);
+  }
+
+  // `to` is the place of this lane's first dimension.
+  __device__ static void store_bf16(const Head& values, int padded_size, uint16_t* to) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (i * kWarpSize < padded_size) to[i * kWarpSize] = to_bf16(values.x[i]);
+    }
+  }
+
+ private:
+  __device__ bool is_query(int head) const { return head < shape_.heads; }
+  __device__ bool is_value(int head) const { return head >= shape_.heads + shape_.kv_heads; }
+  __device__ int index(int head) const {
+    return head - (is_query(head) ? 0 : is_value(head) ? shape_.heads + shape_.kv_heads : shape_.heads);
+  }
+  __device__ const float* norm_weights(int head) const {
+    return reinterpret_cast<const float*>(is_query(head)   ? op_.q_norm.data
+                                          : is_value(head) ? nullptr
+                                                           : op_.k_norm.data);
+  }
+
+  const Attention& op_;
+  AttentionShape shape_;
+  int row_;
+  float* exchange_;
+  int pairs_[kPerLane];
+  int partners_[kPerLane];  // The dimension itself where it does not turn.
+  float cosines_[kPerLane];
+  float sines_[kPerLane];
+  float row_scale_;
+};
+
+}  // namespace stretto::cuda
