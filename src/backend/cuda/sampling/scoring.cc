@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "backend/cuda/matmul/matmul.h"
+#include "backend/cuda/sampling/soft_embedding.h"
 #include "backend/cuda/sampling/tile.h"
 #include "base/error.h"
 
@@ -109,6 +110,7 @@ void score_tile(Queue& queue, const Scoring& op) {
   for (int row = 0; row < rows; ++row) {
     requests[row] = row_request(op.requests[row], tokens);
     constraints.upload(op.requests[row], requests[row]);
+    requests[row].belief_row = static_cast<int>(matmul_count);
     if (requests[row].embeds_by_matmul()) matmul_rows[matmul_count++] = row;
   }
 
@@ -135,9 +137,12 @@ void score_tile(Queue& queue, const Scoring& op) {
     head_matmul(queue, {.x = op.hidden, .weights = op.head, .out = logits});
   }
   summarize_slices(queue, tile);
-  if (std::ranges::any_of(requests, &RowRequest::draws_widely)) draw_groups(queue, tile);
+  const BeliefMatmul beliefs = plan_belief_matmul(queue, workspace, head, std::span(matmul_rows).first(matmul_count));
+  if (std::ranges::any_of(requests, &RowRequest::draws_widely)) draw_groups(queue, tile, beliefs);
   finish_rows(queue, tile, head);
-  if (matmul_count > 0) embed_beliefs(queue, tile, head, std::span(matmul_rows).first(matmul_count));
+  if (std::ranges::count_if(requests, &RowRequest::shares_while_drawing) < beliefs.rows)
+    share_beliefs(queue, tile, beliefs);
+  if (beliefs.rows > 0) embed_beliefs(queue, tile, beliefs);
 }
 
 }  // namespace

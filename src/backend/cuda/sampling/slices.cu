@@ -1,7 +1,7 @@
 // The passes over all logits, in which each warp works alone.
 #include <algorithm>
 
-#include "backend/cuda/sampling/rows.cuh"
+#include "backend/cuda/sampling/shares.cuh"
 
 namespace stretto::cuda {
 namespace {
@@ -103,8 +103,17 @@ __device__ GroupDraw draw_group(const RowReader& reader, int tokens, const LaneV
           __reduce_max_sync(kAllLanes, own == top ? ordered(winner) : 0)};
 }
 
-// The best candidate passes every filter, so a group that no noise can lift above it is never read.
-__global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile, int warp_groups) {
+__device__ float find_largest_logit(const ScoringTile& tile, int row) {
+  float largest = kImpossible;
+#pragma unroll 8
+  for (int i = threadIdx.x % kWarpSize; i < tile.slices; i += kWarpSize)
+    largest = fmaxf(largest, tile.sums[row * tile.slices + i].largest);
+  return warp_max(largest);
+}
+
+// The best candidate passes every filter, so a group that no noise can lift above it is never read, unless
+// for its shares. Those cost little here, where the noise leaves memory idle.
+__global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile, BeliefMatmul matmul, int warp_groups) {
   release_next_kernel();
   const int row = blockIdx.y;
   const int first_group = (blockIdx.x * kSliceWarps + threadIdx.x / kWarpSize) * warp_groups;
@@ -129,14 +138,24 @@ __global__ void __launch_bounds__(kThreads) draw_kernel(ScoringTile tile, int wa
   const bool winners_stand = request.top_p >= 1 && isinf(request.max_gap) && request.noise_weight >= 0;
   uint64_t leader = 0;
   GroupDraw own{};
-  unsigned pending = __ballot_sync(kAllLanes, (best - own_largest) * request.sharpness <= reach);
-  float4 next = pending == 0 ? float4{} : reader.fetch(first_group + __ffs(pending) - 1);
+  const unsigned contenders = __ballot_sync(kAllLanes, (best - own_largest) * request.sharpness <= reach);
+  const bool shares = request.shares_while_drawing();
+  const float largest_logit = shares ? find_largest_logit(tile, row) : 0;
+  unsigned pending = shares ? __ballot_sync(kAllLanes, owns_group) : contenders;
+  const auto fetch_first = [&](unsigned groups) {
+    return groups == 0 ? float4{} : reader.fetch(first_group + __ffs(groups) - 1);
+  };
+  float4 next = fetch_first(pending);
+  float4 after_next = fetch_first(pending & (pending - 1));
   while (pending != 0) {
     const int i = __ffs(pending) - 1;
-    const float4 fetched = next;
+    const LaneValues z = reader.logits(first_group + i, next);
     pending &= pending - 1;
-    if (pending != 0) next = reader.fetch(first_group + __ffs(pending) - 1);
-    const LaneValues candidates = reader.candidates(reader.logits(first_group + i, fetched));
+    next = after_next;
+    after_next = fetch_first(pending & (pending - 1));
+    if (shares) store_shares(matmul, request, z, largest_logit);
+    if ((contenders >> i & 1) == 0) continue;
+    const LaneValues candidates = reader.candidates(z);
     if (leader != 0 && !may_reach(reader, tile.tokens, candidates, best, from_ordered(ranked_value(leader)))) continue;
     const GroupDraw draw = draw_group(reader, tile.tokens, candidates, best);
     if (winners_stand) leader = max(leader, draw.rank);
@@ -152,11 +171,11 @@ void summarize_slices(Queue& queue, const ScoringTile& tile) {
                tile);
 }
 
-void draw_groups(Queue& queue, const ScoringTile& tile) {
+void draw_groups(Queue& queue, const ScoringTile& tile, const BeliefMatmul& matmul) {
   constexpr int kBusyWarps = 32;  // For each SM.
   const int warp_groups = std::clamp(tile.rows * tile.groups / (kBusyWarps * queue.device().sm_count), 1, kWarpSize);
   const dim3 grid(ceil_div(tile.groups, kSliceWarps * warp_groups), tile.rows);
-  queue.launch("draw_groups", draw_kernel, grid, kThreads, 0, tile, warp_groups);
+  queue.launch("draw_groups", draw_kernel, grid, kThreads, 0, tile, matmul, warp_groups);
 }
 
 }  // namespace stretto::cuda

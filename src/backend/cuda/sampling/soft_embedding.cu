@@ -1,9 +1,7 @@
 // Soft embeddings of wide beliefs, and their matmul for sm_80.
 #include <algorithm>
 
-#include "backend/cuda/matmul/weight_formats.cuh"
-#include "backend/cuda/sampling/rows.cuh"
-#include "backend/cuda/sampling/soft_embedding.h"
+#include "backend/cuda/sampling/shares.cuh"
 
 namespace stretto::cuda {
 namespace {
@@ -11,104 +9,97 @@ namespace {
 // A warp takes this many rows and columns.
 constexpr int kWarpTile = 64;
 constexpr int kThreads = kMaxTileRows / kWarpTile * (kBeliefColumns / kWarpTile) * kWarpSize;
-constexpr int kStepTokens = 32;
+constexpr int kStepTokens = kShareStepTokens;
 constexpr int kGroupSteps = kGroupTokens / kStepTokens;
 constexpr int kStages = 4;
-constexpr int kShareRowBytes = kStepTokens * 2;
 constexpr int kShareBytes = kMaxTileRows * kShareRowBytes;
 constexpr int kWeightRowBytes = kBeliefColumns * 2;
 constexpr int kStageBytes = kShareBytes + kStepTokens * kWeightRowBytes;
 static_assert(kStages * kStageBytes <= kPortableSharedBytes && kGroupTokens == kTileRows);
 
 // Where the 16 bytes `piece` of a row lie, so that eight rows cover all banks.
-__device__ int share_offset(int row, int piece) { return row * kShareRowBytes + (piece ^ row / 2 % 4) * 16; }
 __device__ int weight_offset(int token, int piece) { return token * kWeightRowBytes + (piece ^ token % 8) * 16; }
-
-__device__ void store_shares(const BeliefMatmul& matmul, int row, unsigned first_token, const float (&p)[kLaneTokens]) {
-  if (matmul.wgmma) {
-    std::byte* step = matmul.shares + static_cast<int64_t>(first_token / kBlockColumns) * matmul.rows * kRowBytes;
-#pragma unroll
-    for (int parity = 0; parity < 2; ++parity) {
-      const int place = operand_row(first_token % kBlockColumns + parity);
-      *reinterpret_cast<uint32_t*>(step + swizzled(row, place / 8) + place % 8 * 2) =
-          pack_bf16(p[parity], p[parity + 2]);
-    }
-  } else {
-    std::byte* step = matmul.shares + static_cast<int64_t>(first_token / kStepTokens) * matmul.rows * kShareRowBytes;
-    *reinterpret_cast<uint2*>(step + share_offset(row, first_token % kStepTokens / 8) + first_token % 8 * 2) = {
-        pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3])};
-  }
-}
 
 __global__ void __launch_bounds__(kSliceWarps* kWarpSize) share_kernel(ScoringTile tile, BeliefMatmul matmul) {
   release_next_kernel();
   const int row = matmul.tile_rows[blockIdx.y];
   const RowReader reader(tile, row);
   await_inputs();
+  if (reader.request.shares_while_drawing()) return;
   const int first_group = slice_of_warp() * kSliceGroups;
   const Belief belief = tile.beliefs[row];
-  const float inverse = 1 / belief.total;
   float4 fetched[kSliceGroups];
 #pragma unroll
   for (int i = 0; i < kSliceGroups; ++i) fetched[i] = reader.fetch(first_group + i);
 #pragma unroll
   for (int i = 0; i < kSliceGroups; ++i) {
     if (first_group + i >= tile.groups) return;
-    const LaneValues z = reader.logits(first_group + i, fetched[i]);
-    float p[kLaneTokens];
-#pragma unroll
-    for (int j = 0; j < kLaneTokens; ++j) {
-      const float share = Weight(z.values[j], belief.largest, reader.request.belief_sharpness).value * inverse;
-      p[j] = rank(ordered(z.values[j]), z.first + j) >= belief.floor ? share * row_scale(matmul.head, z.first + j) : 0;
-    }
-    store_shares(matmul, blockIdx.y, z.first, p);
+    store_shares(matmul, reader.request, reader.logits(first_group + i, fetched[i]), belief.largest, belief.floor);
   }
 }
 
-// Starts to fill `stage` for `step`. Quantized weights are decoded on the way, from L2.
+// Fills the stages, one step after another. Quantized weights are decoded on the way, a step after they were fetched,
+// so that nothing waits for L2.
 template <Packing kPacking>
-__device__ __forceinline__ void request(const BeliefMatmul& matmul, int step, std::byte* stage) {
-  const std::byte* shares = matmul.shares + static_cast<int64_t>(step) * matmul.rows * kShareRowBytes;
-#pragma unroll
-  for (int first = 0; first < kShareBytes; first += kThreads * 16) {
-    const int at = first + threadIdx.x * 16;
-    if (at < matmul.rows * kShareRowBytes) copy_async(shared_address(stage) + at, shares + at);
-  }
+class StageFiller {
+ public:
+  __device__ StageFiller(const BeliefMatmul& matmul, int first_step) : matmul_(matmul) { fetch(first_step); }
 
-  constexpr int kPieces = kBeliefColumns / 8;
-  constexpr int kTokensAtOnce = kThreads / kPieces;
-  const PackedMatrix& head = matmul.head;
-  const int piece = threadIdx.x % kPieces;
-  const int block_index =
-      min(static_cast<int>(blockIdx.x) * (kBeliefColumns / kBlockColumns) + piece / 8, head.blocks - 1);
-  const int64_t tile_bytes = static_cast<int64_t>(head.blocks) * head.block_bytes;
-  const std::byte* block = head.data + step / kGroupSteps * tile_bytes + block_index * head.block_bytes;
-  uint4 decoded[kStepTokens / kTokensAtOnce];
+  __device__ __forceinline__ void request(int step, std::byte* stage) {
+    const std::byte* shares = matmul_.shares + static_cast<int64_t>(step) * matmul_.rows * kShareRowBytes;
 #pragma unroll
-  for (int i = 0; i < kStepTokens / kTokensAtOnce; ++i) {
-    const int token = i * kTokensAtOnce + threadIdx.x / kPieces;
-    const int row = step % kGroupSteps * kStepTokens + token;
-    if constexpr (kPacking == Packing::kBf16) {
-      copy_async(shared_address(stage) + kShareBytes + weight_offset(token, piece),
-                 block + step % kGroupSteps * kStepTokens * kRowBytes + swizzled(operand_row(token), piece % 8));
-    } else {
-      decoded[i] = decode_chunk<kPacking>(head, block, row, piece % 8);
+    for (int first = 0; first < kShareBytes; first += kThreads * 16) {
+      const int at = first + threadIdx.x * 16;
+      if (at < matmul_.rows * kShareRowBytes) copy_async(shared_address(stage) + at, shares + at);
     }
-  }
-  if constexpr (kPacking != Packing::kBf16) {
+
+    const PackedMatrix& head = matmul_.head;
 #pragma unroll
-    for (int i = 0; i < kStepTokens / kTokensAtOnce; ++i) {
-      const int token = i * kTokensAtOnce + threadIdx.x / kPieces;
-      *reinterpret_cast<uint4*>(stage + kShareBytes + weight_offset(token, piece)) = decoded[i];
+    for (int i = 0; i < kTokens; ++i) {
+      std::byte* to = stage + kShareBytes + weight_offset(token(i), piece());
+      if constexpr (kPacking == Packing::kBf16) {
+        copy_async(shared_address(to), block(step / kGroupSteps) + step % kGroupSteps * kStepTokens * kRowBytes +
+                                           swizzled(operand_row(token(i)), piece() % 8));
+      } else {
+        *reinterpret_cast<uint4*>(to) = chunks_[i].decode(head, token(i), piece() % 8);
+      }
+    }
+    if (step + 1 < head.tiles * kGroupSteps) fetch(step + 1);
+
+    constexpr int kTilesAhead = 2;
+    const int line = (threadIdx.x / kPieces * 8 + piece() % 8) * 128;
+    if (step % kGroupSteps == 0 && step / kGroupSteps + kTilesAhead < head.tiles && line < head.block_bytes) {
+      prefetch_to_l2(block(step / kGroupSteps + kTilesAhead) + line);
     }
   }
 
-  constexpr int kTilesAhead = 2;
-  const int line = (threadIdx.x / kPieces * 8 + piece % 8) * 128;
-  if (step % kGroupSteps == 0 && step / kGroupSteps + kTilesAhead < head.tiles && line < head.block_bytes) {
-    prefetch_to_l2(block + kTilesAhead * tile_bytes + line);
+ private:
+  static constexpr int kPieces = kBeliefColumns / 8;
+  static constexpr int kTokens = kStepTokens * kPieces / kThreads;  // Neighbours, whose codes share words.
+
+  __device__ static int piece() { return threadIdx.x % kPieces; }
+  __device__ static int token(int i) { return threadIdx.x / kPieces * kTokens + i; }
+
+  __device__ const std::byte* block(int tile) const {
+    const PackedMatrix& head = matmul_.head;
+    const int index =
+        min(static_cast<int>(blockIdx.x) * (kBeliefColumns / kBlockColumns) + piece() / 8, head.blocks - 1);
+    return head.data + (static_cast<int64_t>(tile) * head.blocks + index) * head.block_bytes;
   }
-}
+
+  __device__ __forceinline__ void fetch(unsigned step) {
+    if constexpr (kPacking != Packing::kBf16) {
+#pragma unroll
+      for (int i = 0; i < kTokens; ++i) {
+        chunks_[i] = Chunk<kPacking>(matmul_.head, block(step / kGroupSteps),
+                                     step % kGroupSteps * kStepTokens + token(i), piece() % 8);
+      }
+    }
+  }
+
+  const BeliefMatmul& matmul_;
+  Chunk<kPacking> chunks_[kTokens];
+};
 
 // A warp's operands for 16 tokens.
 struct Operands {
@@ -148,8 +139,9 @@ __global__ void __launch_bounds__(kThreads) matmul_kernel(const __grid_constant_
   const unsigned first_step = blockIdx.y * matmul.run_groups * kGroupSteps;
   const unsigned end_step = min((blockIdx.y + 1) * matmul.run_groups, matmul.head.tiles) * kGroupSteps;
   const auto stage = [&](unsigned step) { return reinterpret_cast<std::byte*>(shared) + step % kStages * kStageBytes; };
+  StageFiller<kPacking> filler(matmul, first_step);
   const auto advance = [&](unsigned step) {
-    if (step < end_step) request<kPacking>(matmul, step, stage(step));
+    if (step < end_step) filler.request(step, stage(step));
     commit_copies();
   };
 
@@ -191,7 +183,7 @@ __global__ void __launch_bounds__(kThreads) matmul_kernel(const __grid_constant_
   }
 }
 
-__global__ void add_runs_kernel(const RowRequest* requests, BeliefMatmul matmul) {
+__global__ void add_runs_kernel(ScoringTile tile, BeliefMatmul matmul) {
   begin_kernel();
   const int row = blockIdx.y;
   const int column = blockIdx.x * kThreads + threadIdx.x;
@@ -199,29 +191,37 @@ __global__ void add_runs_kernel(const RowRequest* requests, BeliefMatmul matmul)
   float sum = 0;
   for (int64_t run = 0; run < matmul.runs; ++run)
     sum += matmul.sums[(run * matmul.rows + row) * matmul.padded_columns + column];
-  requests[matmul.tile_rows[row]].soft_embedding[column] = sum;
+  const int tile_row = matmul.tile_rows[row];
+  tile.requests[tile_row].soft_embedding[column] = sum / tile.beliefs[tile_row].total;
 }
 
 }  // namespace
 
-void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& head, std::span<const int32_t> rows) {
+BeliefMatmul plan_belief_matmul(Queue& queue, Workspace& workspace, const PackedMatrix& head,
+                                std::span<const int32_t> rows) {
+  if (rows.empty()) return {};
   const int column_tiles = ceil_div(head.inputs, kBeliefColumns);
   const int run_groups = ceil_div(head.tiles, std::max(1, queue.device().sm_count / column_tiles));
   const int runs = ceil_div(head.tiles, run_groups);
-  Workspace workspace(queue);
-  const BeliefMatmul matmul{
-      .head = head,
-      .tile_rows = queue.upload_input(rows),
-      .rows = static_cast<int>(rows.size()),
-      .run_groups = run_groups,
-      .runs = runs,
-      .padded_columns = column_tiles * kBeliefColumns,
-      .wgmma = queue.device().hopper,
-      .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
-      .sums = workspace.take<float>(rows.size() * runs * column_tiles * kBeliefColumns)};
+  return {.head = head,
+          .tile_rows = queue.upload_input(rows),
+          .rows = static_cast<int>(rows.size()),
+          .run_groups = run_groups,
+          .runs = runs,
+          .padded_columns = column_tiles * kBeliefColumns,
+          .wgmma = queue.device().hopper,
+          .shares = workspace.take<std::byte>(rows.size() * head.tiles * kGroupSteps * kShareRowBytes),
+          .sums = workspace.take<float>(rows.size() * runs * column_tiles * kBeliefColumns)};
+}
+
+void share_beliefs(Queue& queue, const ScoringTile& tile, const BeliefMatmul& matmul) {
   queue.launch("belief_shares", share_kernel, dim3(ceil_div(tile.slices, kSliceWarps), matmul.rows),
                kSliceWarps * kWarpSize, 0, tile, matmul);
-  const dim3 grid(column_tiles, runs);
+}
+
+void embed_beliefs(Queue& queue, const ScoringTile& tile, const BeliefMatmul& matmul) {
+  const PackedMatrix& head = matmul.head;
+  const dim3 grid(matmul.padded_columns / kBeliefColumns, matmul.runs);
   if (matmul.wgmma) {
     multiply_beliefs_sm90(queue, matmul, grid);
   } else {
@@ -230,7 +230,7 @@ void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& he
     queue.launch("belief_matmul", kernel, grid, kThreads, kStages * kStageBytes, matmul);
   }
   queue.launch("belief_add_runs", add_runs_kernel, dim3(ceil_div(head.inputs, kThreads), matmul.rows), kThreads, 0,
-               tile.requests, matmul);
+               tile, matmul);
 }
 
 }  // namespace stretto::cuda

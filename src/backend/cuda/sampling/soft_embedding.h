@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "backend/cuda/sampling/tile.h"
 
@@ -19,9 +20,13 @@ struct BeliefMatmul {
   int runs;
   int padded_columns;
   bool wgmma;
-  std::byte* shares;  // The probabilities as BF16, [steps, rows, a step's tokens], laid out as in shared memory.
+  std::byte* shares;  // BF16, relative to a row's largest; [steps, rows, a step's tokens], as in shared memory.
   float* sums;        // [runs, rows, padded_columns].
 };
+
+// For the given rows of a tile, of which there may be none.
+BeliefMatmul plan_belief_matmul(Queue& queue, Workspace& workspace, const PackedMatrix& head,
+                                std::span<const int32_t> rows);
 
 // A step is 64 tokens, in the order of the head's rows in a block of BF16, with the 128-byte swizzle.
 void multiply_beliefs_sm90(Queue& queue, const BeliefMatmul& matmul, dim3 grid);

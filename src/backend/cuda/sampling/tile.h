@@ -38,12 +38,15 @@ struct RowRequest {
   float belief_sharpness = 0;
   int belief_top_k = 0;
   int alternatives = 0;
+  int belief_row = 0;  // Its place among the rows that embed by matmul.
 
   constexpr bool constrained() const { return adjustments != nullptr || allowed != nullptr || excluded != kNoToken; }
   constexpr bool draws_widely() const { return sharpness > 0 && top_k == 0 && belief_top_k == 0; }
   constexpr bool embeds_by_matmul() const {
     return soft_embedding != nullptr && (belief_top_k == 0 || belief_top_k > kMaxGatheredTokens);
   }
+  // The draw's pass over the logits then writes the belief's shares too.
+  constexpr bool shares_while_drawing() const { return draws_widely() && embeds_by_matmul(); }
 };
 
 // Values are `ordered`, and ranks are `rank`s (rows.cuh).
@@ -90,14 +93,17 @@ struct ScoringTile {
   Score* scores = nullptr;               // [rows].
 };
 
+struct BeliefMatmul;
+
 // The stages, in their order.
 
 // Fills `logits` for a head with a shortlist; `cluster_scores` has the tile's rows.
 void shortlist_logits(Queue& queue, const ScoringTile& tile, Rows hidden, const PackedMatrix& head,
                       const Shortlist& shortlist);
 void summarize_slices(Queue& queue, const ScoringTile& tile);
-void draw_groups(Queue& queue, const ScoringTile& tile);
+void draw_groups(Queue& queue, const ScoringTile& tile, const BeliefMatmul& matmul);
 void finish_rows(Queue& queue, const ScoringTile& tile, const PackedMatrix& head);
-void embed_beliefs(Queue& queue, const ScoringTile& tile, const PackedMatrix& head, std::span<const int32_t> rows);
+void share_beliefs(Queue& queue, const ScoringTile& tile, const BeliefMatmul& matmul);
+void embed_beliefs(Queue& queue, const ScoringTile& tile, const BeliefMatmul& matmul);
 
 }  // namespace stretto::cuda
