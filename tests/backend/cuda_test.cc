@@ -2,10 +2,12 @@
 // activations.
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <numeric>
 
 #include "backend/devices.h"
 #include "backend/harness.h"
+#include "base/dequantize.h"
 #include "base/floats.h"
 #include "stretto/error.h"
 
@@ -83,6 +85,7 @@ TEST_P(CudaTest, EveryTilingOfASplitKMatmulGivesTheSameBits) {
   for (const WeightOptions& options : {WeightOptions{WeightFormat::kBf16},
                                        {WeightFormat::kFp8},
                                        {WeightFormat::kFp8, 128},
+                                       {.format = WeightFormat::kFp8, .group_size = 128, .scale_rows = 128},
                                        {WeightFormat::kAffine4},
                                        {WeightFormat::kAffine8},
                                        {WeightFormat::kAffine8, 16, FloatType::kF16},
@@ -98,6 +101,92 @@ TEST_P(CudaTest, EveryTilingOfASplitKMatmulGivesTheSameBits) {
       if (5 + rows > all_rows) break;
       backend().matmul({.x = x.slice(5, rows), .weights = matrix.get(), .out = out.slice(0, rows)});
       EXPECT_TRUE(same_bits(read(out.slice(0, rows)), all.slice(5, rows))) << rows << " rows";
+    }
+  }
+}
+
+constexpr WeightOptions kAwq{
+    .format = WeightFormat::kAffine4, .group_size = 128, .scale_type = FloatType::kF32, .zero_points = true};
+constexpr WeightOptions kBlockFp8{
+    .format = WeightFormat::kFp8, .group_size = 128, .scale_type = FloatType::kF32, .scale_rows = 128};
+
+// No weight is rounded, so these formats are as exact as BF16. Some groups have a scale of 0, and some a far smaller
+// one than their neighbours.
+TEST_P(CudaTest, BlockFp8AndAwqAreExactInEveryTiling) {
+  const int all_rows = brief() ? 140 : 1200;
+  const Rows x = random_rows(all_rows, 2304, operand());
+  const Rows out = make_rows(all_rows, 392);
+  for (const WeightOptions& options : {kAwq, kBlockFp8}) {
+    SCOPED_TRACE(options);
+    auto [view, values] = random_weights(out.width, x.width, options);
+    for (int row = 0; row < view.rows; ++row) {
+      for (const auto& [group, factor] : {std::pair{row / 128, 0.0F}, {7, 0.25F}, {17, row < 128 ? 0.0F : 1.0F}}) {
+        for (const ByteRows& plane : {view.scales, view.biases}) {
+          if (plane.data == nullptr) continue;
+          const float value = factor * load_float(FloatType::kF32, plane.row(row), group);
+          std::memcpy(const_cast<std::byte*>(plane.row(row)) + group * sizeof(float), &value, sizeof(float));
+        }
+      }
+      dequantize_row(view, row, std::span(&values(row, 0), view.cols));
+    }
+    const std::unique_ptr<Matrix> matrix = backend().load({.parts = {view}});
+    EXPECT_LT(matrix->bytes(), (options.zero_points ? 0.57 : 1.02) * 512 * view.cols);
+    backend().matmul({.x = x, .weights = matrix.get(), .out = out});
+    const Floats all = read(out);
+    EXPECT_TRUE(
+        all_close(all.slice(0, 3), product(read(x.slice(0, 3)), values), matmul_tolerance(WeightFormat::kBf16)));
+    for (const int rows : kRowCounts) {
+      if (5 + rows > all_rows) break;
+      backend().matmul({.x = x.slice(5, rows), .weights = matrix.get(), .out = out.slice(0, rows)});
+      EXPECT_TRUE(same_bits(read(out.slice(0, rows)), all.slice(5, rows))) << rows << " rows";
+    }
+  }
+}
+
+// With few rows the matmul does the norm before it, unless that would overwrite what other blocks still read.
+TEST_P(CudaTest, ANormAndItsMatmulHaveTheSameBitsForAnyRows) {
+  constexpr int kRows = 40;
+  for (const auto& [width, outputs] :
+       {std::pair{36, 36}, {1024, 1024}, {2816, 130}, {4096, 4096}, {4200, 70}, {256, 40000}}) {
+    const auto matrix = backend().load(
+        {.parts = {random_weights(outputs, width, {.format = WeightFormat::kFp8, .overlapping_rows = true}).view}});
+    const Floats values = random_floats(kRows, width);
+    const Rows weight = width == 1024 ? Rows{} : random_rows(1, width);
+    for (const bool in_place : {false, true}) {
+      if (in_place && outputs != width) continue;
+      const auto run = [&](int rows) {
+        const Rows x = upload(values.slice(0, rows));
+        const Rows normed = make_rows(rows, x.width, operand());
+        const Rows out = in_place ? x : make_rows(rows, matrix->outputs());
+        backend().norm({.x = x, .weight = weight, .epsilon = 1e-6F, .out = normed, .scale = 0.7F});
+        backend().matmul({.x = normed, .weights = matrix.get(), .out = out, .accumulate = in_place});
+        return std::pair{read(normed), read(out)};
+      };
+      const auto [all_normed, all_out] = run(kRows);
+      for (const int rows : {1, 2, 3, 4, 8}) {
+        const auto [normed, out] = run(rows);
+        EXPECT_TRUE(same_bits(normed, all_normed.slice(0, rows))) << rows << " rows of " << width;
+        EXPECT_TRUE(same_bits(out, all_out.slice(0, rows))) << rows << " rows of " << width;
+      }
+    }
+  }
+}
+
+// Gated outputs in BF16 are transposed on their way to memory, where their number is even.
+TEST_P(CudaTest, GatedOperandsAreTheRoundedF32Results) {
+  const Rows x = random_rows(300, 1088, operand());
+  for (const int outputs : {70, 71, 8500}) {
+    const WeightView weights = random_weights(2 * outputs, x.width, {.overlapping_rows = true}).view;
+    const auto matrix =
+        backend().load({{weights.row_range(0, outputs)}, {weights.row_range(outputs, outputs)}, Activation::kSilu});
+    for (const int rows : {1, 13, 70, 300}) {
+      const Rows wide = make_rows(rows, outputs);
+      const Rows narrow = make_rows(rows, outputs, operand());
+      for (const Rows& out : {wide, narrow})
+        backend().matmul({.x = x.slice(0, rows), .weights = matrix.get(), .out = out});
+      Floats expected = read(wide);
+      for (float& value : expected.values) value = round_to_bf16(value);
+      EXPECT_TRUE(same_bits(read(narrow), expected)) << rows << " rows, " << outputs << " outputs";
     }
   }
 }
@@ -187,7 +276,24 @@ TEST_P(Fp8ActivationsTest, EveryTilingGivesTheSameBits) {
   }
 }
 
-// With one choice a row and a weight of 1, an expert is two plain matmuls.
+// A norm and the rounding share a launch, unless another op comes between them.
+TEST_P(Fp8ActivationsTest, RoundingWithinANormChangesNoBit) {
+  for (const int width : {36, 1024, 2816, 4096}) {
+    const auto matrix = backend().load({.parts = {random_weights(70, width, {WeightFormat::kFp8}).view}});
+    const Rows out = make_rows(9, 70);
+    Norm norm{.x = random_rows(9, width), .weight = random_rows(1, width), .out = make_rows(9, width, operand())};
+    backend().norm(norm);
+    const Floats normed = read(norm.out);
+    const Floats apart = multiply(*matrix, norm.out);
+    norm.out = make_rows(9, width, operand());
+    backend().norm(norm);
+    backend().matmul({.x = norm.out, .weights = matrix.get(), .out = out});
+    EXPECT_TRUE(same_bits(read(out), apart)) << width << " columns";
+    EXPECT_TRUE(same_bits(read(norm.out), normed)) << width << " columns";
+  }
+}
+
+// With one choice a row and a weight of 1, an expert is two plain matmuls, with its result rounded to BF16.
 TEST_P(Fp8ActivationsTest, ExpertsHaveTheBitsOfPlainMatmuls) {
   constexpr int kExperts = 3;
   const auto weights = [&](int rows, int cols) { return random_weights(rows, cols, {WeightFormat::kFp8, 128}).view; };
@@ -196,6 +302,8 @@ TEST_P(Fp8ActivationsTest, ExpertsHaveTheBitsOfPlainMatmuls) {
     source = {{{weights(192, 320)}, {weights(192, 320)}, Activation::kSilu}, {{weights(320, 192)}}};
   }
   const auto bank = backend().load(sources);
+  const auto shared_gate_up = backend().load(sources[0].gate_up);
+  const auto shared_down = backend().load(sources[0].down);
   for (const int count : {1, 50, 700}) {
     const Rows x = random_rows(count, 320, operand());
     Floats logits(count, kExperts);
@@ -203,15 +311,22 @@ TEST_P(Fp8ActivationsTest, ExpertsHaveTheBitsOfPlainMatmuls) {
     auto* choices = reinterpret_cast<ExpertChoice*>(allocate(count * sizeof(ExpertChoice)));
     const Rows out = make_rows(count, 320);
     const Rows inner = make_rows(count, 192, operand());
+    const Matmul shared[] = {{.x = random_rows(count, 320, operand()), .weights = shared_gate_up.get(), .out = inner},
+                             {.x = inner, .weights = shared_down.get(), .out = make_rows(count, 320)}};
     backend().route({.logits = upload(logits), .top_k = 1, .choices = choices});
+    for (const Matmul& matmul : shared) backend().matmul(matmul);
     backend().experts({.x = x, .choices = choices, .top_k = 1, .bank = bank.get(), .out = out});
     const Floats mixed = read(out);
+    backend().matmul(shared[0]);
+    const Floats among_experts = read(shared[1].out);
+    ASSERT_TRUE(same_bits(among_experts, multiply(*shared_down, inner))) << count << " rows";
     for (int expert = 0; expert < kExperts; ++expert) {
       const auto gate_up = backend().load(sources[expert].gate_up);
       const auto down = backend().load(sources[expert].down);
       backend().matmul({.x = x, .weights = gate_up.get(), .out = inner});
       run_queued();
-      const Floats plain = multiply(*down, inner);
+      Floats plain = multiply(*down, inner);
+      for (float& value : plain.values) value = round_to_bf16(value);
       for (int row = expert; row < count; row += kExperts) {
         ASSERT_TRUE(same_bits(mixed.slice(row, 1), plain.slice(row, 1))) << "row " << row << " of " << count;
       }

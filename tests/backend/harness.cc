@@ -87,7 +87,8 @@ std::ostream& operator<<(std::ostream& stream, const WeightOptions& options) {
   constexpr const char* kFormats[] = {"BF16", "F16", "F32", "affine4", "affine8", "FP8", "NVFP4"};
   constexpr const char* kTypes[] = {"BF16", "F16", "F32", "E4M3"};
   return stream << kFormats[static_cast<int>(options.format)] << " (groups of " << options.group_size << ", "
-                << kTypes[static_cast<int>(options.scale_type)] << " scales)";
+                << kTypes[static_cast<int>(options.scale_type)] << " scales"
+                << (options.zero_points ? ", zero points" : "") << (options.scale_rows > 1 ? ", shared)" : ")");
 }
 
 std::vector<WeightOptions> every_weight_format() {
@@ -104,6 +105,8 @@ std::vector<WeightOptions> every_weight_format() {
           {.format = WeightFormat::kFp8, .scale_type = FloatType::kF32},
           {WeightFormat::kNvfp4},
           {WeightFormat::kFp8, 128, FloatType::kF32},
+          {.format = WeightFormat::kFp8, .group_size = 128, .scale_type = FloatType::kF32, .scale_rows = 128},
+          {.format = WeightFormat::kAffine4, .group_size = 128, .scale_type = FloatType::kF32, .zero_points = true},
           {WeightFormat::kAffine4, 16, FloatType::kF16},
           {WeightFormat::kAffine8, 16, FloatType::kF16}};
 }
@@ -204,6 +207,16 @@ TestWeights BackendTest::random_weights(int rows, int cols, const WeightOptions&
       const float step = 2 * limit / (narrow ? 15.0F : 255.0F);
       view.group_size = options.group_size;
       view.values = planes->add(narrow ? cols / 2 : cols, 1, any_byte);
+      if (options.zero_points) {
+        std::vector<float> scales;
+        view.scales = planes->add(cols / view.group_size, sizeof(float), [&] {
+          return std::bit_cast<uint32_t>(scales.emplace_back(from_f16(to_f16(uniform(0.8F * step, 1.2F * step)))));
+        });
+        view.biases = planes->add(cols / view.group_size, sizeof(float), [&, group = 0]() mutable {
+          return std::bit_cast<uint32_t>(-scales[group++] * static_cast<float>(6 + uniform_int(4)));
+        });
+        break;
+      }
       view.scales = floats(cols / view.group_size, view.scale_type, 0.8F * step, 1.2F * step);
       view.biases = floats(cols / view.group_size, view.scale_type, -1.2F * limit, -0.8F * limit);
       break;
@@ -213,6 +226,10 @@ TestWeights BackendTest::random_weights(int rows, int cols, const WeightOptions&
       view.values =
           planes->add(cols, 1, [&] { return static_cast<uint32_t>(uniform_int(127) + 128 * uniform_int(2)); });
       view.scales = floats(ceil_div(cols, view.group_size), view.scale_type, limit / 220, limit / 140);
+      for (int row = 0; row < rows && !options.overlapping_rows; ++row) {
+        std::memmove(const_cast<std::byte*>(view.scales.row(row)), view.scales.row(row - row % options.scale_rows),
+                     view.scales.stride);
+      }
       break;
     case WeightFormat::kNvfp4:
       view.group_size = 16;

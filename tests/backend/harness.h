@@ -64,6 +64,8 @@ struct WeightOptions {
   int group_size = 64;                      // Of the affine formats. With FP8, 128 is block FP8.
   FloatType scale_type = FloatType::kBf16;  // Of the affine formats and FP8.
   bool overlapping_rows = false;
+  bool zero_points = false;  // Whether each bias is a whole number of steps, as in AWQ and GPTQ; needs F32 scales.
+  int scale_rows = 1;        // Of FP8: this many rows share their scales.
 };
 
 std::ostream& operator<<(std::ostream& stream, const WeightOptions& options);

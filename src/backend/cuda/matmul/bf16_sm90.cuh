@@ -43,7 +43,14 @@ __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ri
     ring.advance();
     return block;
   };
+  GroupScale<kPacking> scale;
+  bool starts_group = true;
   const auto multiply = [&](const Block& block) {
+    if (starts_group) {
+      scale.enter(block.codes);
+      scale.template rescale<1>(sums);
+    }
+    starts_group = !starts_group;
     Operands operands;
     block.codes.template decode<kF16Scales>(operands);
 #pragma unroll
@@ -59,13 +66,17 @@ __device__ __forceinline__ void multiply_decoded(const PackedMatrix& weights, Ri
     current = next;
   }
   multiply(current);
+  scale.template finish<1>(sums);
 }
 
 // Decodes each block into one of two sets of registers while the tensor cores read the other.
 template <Packing kPacking, bool kF16Scales, int kRuns>
 requires(kRuns > 1) __device__ __forceinline__
     void multiply_decoded(const PackedMatrix& weights, Ring& ring, int blocks, float (&sums)[kRuns][4]) {
-  const auto decode = [](const Codes<kPacking>& codes, Operands& operands) {
+  static_assert(kGroupBlocks == 2);
+  GroupScale<kPacking> scale;
+  const auto decode = [&](const Codes<kPacking>& codes, Operands& operands, bool starts_group) {
+    if (starts_group) scale.enter(codes);
     codes.template decode<kF16Scales>(operands);
     pin(operands);
   };
@@ -76,13 +87,18 @@ requires(kRuns > 1) __device__ __forceinline__
     ahead.await_full();
   };
   // The last block is decoded a second time, for nothing: that is faster than a branch.
-  const auto multiply = [&](const Operands& operands, Operands& next) {
+  const auto multiply = [&](const Operands& operands, Operands& next, bool starts_group) {
     const Codes<kPacking> codes(weights, ahead.weights());
+    if (scales_sums(kPacking) && starts_group) {
+      pin(sums);
+      scale.template rescale<kRuns>(sums);
+      pin(sums);
+    }
     begin_wgmma();
 #pragma unroll
     for (int step = 0; step < kBlockSteps; ++step) wgmma(sums, operands[step], describe_operand(ring.x(), step));
     commit_wgmma();
-    decode(codes, next);
+    decode(codes, next, !starts_group);
     const uint32_t used = ring.free();
     ring = ahead;
     --blocks;
@@ -94,11 +110,13 @@ requires(kRuns > 1) __device__ __forceinline__
   Operands even;
   Operands odd;
   ring.await_full();
-  decode(Codes<kPacking>(weights, ring.weights()), even);
+  decode(Codes<kPacking>(weights, ring.weights()), even, true);
   await_next();
 #pragma unroll 1
-  while (multiply(even, odd) && multiply(odd, even)) {
+  while (multiply(even, odd, true) && multiply(odd, even, false)) {
   }
+  pin(sums);
+  scale.template finish<kRuns>(sums);
   ring.advance();
 }
 
@@ -122,6 +140,9 @@ struct Bf16Arithmetic {
     }
     pin(sums);
   }
+
+  template <int kRows>
+  __device__ static void finish(const MatmulParams& /*matmul*/, const Item& /*item*/, Sums<kRows>& /*sums*/) {}
 #endif
 };
 

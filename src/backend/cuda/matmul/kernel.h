@@ -13,6 +13,11 @@ namespace stretto::cuda {
 // Splits cost time when rows are many, so there are no more than it takes to make them short.
 inline constexpr int kMaxSplits = 4;
 
+// The first block of weights in a split. No group of columns lies in two splits.
+constexpr int split_start(int blocks, int splits, int split) {
+  return std::min(split * ceil_div(blocks, kGroupBlocks) / splits * kGroupBlocks, blocks);
+}
+
 // Blocks of threads take items in turn. An item is a tile of weights times a tile of rows: over all the matrix's
 // splits, or over one if the matmul is `split_k`. Either way the splits are added in order, so the bits are the same.
 struct MatmulParams {
@@ -21,7 +26,6 @@ struct MatmulParams {
   Rows out;
   const float* x_scales = nullptr;        // If present, `x` is an Fp8Rows and these are its scales.
   int split_starts[kMaxSplits + 1] = {};  // The first block of weights in each split, and then the end.
-  RowGroups groups;                       // If present, these are the tiles of rows.
   int row_tiles = 0;
   float scale = 1;
   bool accumulate = false;
@@ -48,7 +52,7 @@ struct MatmulKernel {
 
 inline constexpr int kMaxPairedRows = 32;  // Up to here the registers hold two blocks of threads.
 inline constexpr int kMaxNarrowRows = 72;  // Up to here a matmul waits for memory rather than for the tensor cores.
-inline constexpr int kMaxSplitKRows = 192;
+inline constexpr int kMaxSplitKRows = 224;
 
 // Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
 constexpr bool holds_totals(int tile_rows) { return tile_rows > kMaxNarrowRows && tile_rows <= 136; }
@@ -101,6 +105,11 @@ struct Fp8Rows {
   Rows codes;
   float* scales = nullptr;
 };
+
+inline Fp8Rows take_fp8_rows(Workspace& workspace, const Rows& x) {
+  const int columns = round_up(x.width, kGroupColumns);
+  return {workspace.take_rows(x.count, columns / 2, Element::kBf16), workspace.take<float>(x.count)};
+}
 
 Fp8Rows round_to_fp8(Queue& queue, Workspace& workspace, const Rows& x);
 

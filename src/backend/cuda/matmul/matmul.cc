@@ -10,8 +10,10 @@
 #include <tuple>
 #include <vector>
 
+#include "backend/cuda/matmul/few_rows.h"
 #include "backend/cuda/matmul/kernel.h"
 #include "backend/cuda/matmul/repack.h"
+#include "backend/cuda/ops/norm.h"
 #include "base/error.h"
 
 namespace stretto::cuda {
@@ -21,15 +23,20 @@ constexpr int kMinSplitBlocks = 8;
 constexpr int kShortSplitBlocks = 22;
 constexpr int kManyRows = 768;
 
+// Every block of the kernel for few rows fetches them before it starts, which costs more than it saves beyond these.
+constexpr int kMaxFewRows = 2;
+constexpr int kMaxResidentBytes = 36 << 10;
+constexpr int kFewRowsLoneBytes = 208 << 10;  // Its shared memory, chosen as above.
+constexpr int kFewRowsFourBitBytes = 140 << 10;
+constexpr int kFewRowsPairedBytes = 110 << 10;
+constexpr int kPrefetchBytes =
+    4 << 20;  // About what memory brings between two launches. More delays the first one's end.
+
 // Shared memory for a narrow tile on sm_90. Blocks that start early go wherever there is room, so a block that should
 // have its SM to itself takes over half. With 4 bits, that leaves enough for attention to start beside it.
-struct SharedBytes {
-  int lone = 0;
-  int paired = 0;
-};
-constexpr SharedBytes kBf16Shared{186 << 10, 110 << 10};
-constexpr SharedBytes kEightBitShared{186 << 10, 72 << 10};
-constexpr SharedBytes kFourBitShared{120 << 10, 100 << 10};
+constexpr int kLoneSharedBytes = 186 << 10;
+constexpr int kFourBitLoneSharedBytes = 120 << 10;
+constexpr int kPairedSharedBytes = 100 << 10;
 
 // Which kernels a matmul runs. It never depends on the number of rows.
 enum class Kernels : uint8_t { kSm80, kSm90, kSm90Fp8 };
@@ -51,32 +58,46 @@ std::span<const int> tile_row_choices(Kernels kernels) {
   return kFp8TileRows;
 }
 
-// A rough count of cycles, good enough to rank tilings.
+// A rough count of cycles, good enough to rank tilings. Hopper's constants are fitted to the times of every tiling of
+// six matrices in four formats, where the choice is within 2% of the best on average.
 double estimate_cycles(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
-  constexpr double kL2BytesPerCycle = 45;   // For one SM.
-  constexpr double kFp8BytesPerCycle = 30;  // What FP8 arithmetic was measured to draw from it.
-  constexpr double kMeetingCycles = 1500;
-  const bool fp8 = tiling.kernels == Kernels::kSm90Fp8;
-  // What the tensor cores take for one block of weights. Few rows wait for its decoding or for latency instead.
-  const double arithmetic = tiling.kernels == Kernels::kSm80
-                                ? 7 * std::max(tiling.tile_rows, 32) + 150
-                                : (fp8 ? 2 : 4) * std::max(tiling.tile_rows, kMaxNarrowRows);
-  const int x_bytes = tiling.tile_rows * kBlockColumns * (fp8 ? 1 : 2);
-  const double block =
-      std::max(arithmetic, (weights.block_bytes + x_bytes) / (fp8 ? kFp8BytesPerCycle : kL2BytesPerCycle));
+  constexpr double kL2BytesPerCycle = 40;  // This and the next are for one SM, when all are busy.
+  constexpr double kMemoryBytesPerCycle = 13;
+  constexpr double kMeetingCycles = 1000;
+  const int tile_rows = tiling.tile_rows;
+  const int row_tiles = ceil_div(rows, tile_rows);
   const int parts = tiling.split_k ? weights.splits : 1;
-  const int items = weights.tiles * ceil_div(rows, tiling.tile_rows) * parts;
-  const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tiling.tile_rows) / kL2BytesPerCycle;
-  const int saves = tiling.split_k ? 1 : holds_totals(tiling.tile_rows) ? 0 : weights.splits - 1;
+  const int items = weights.tiles * row_tiles * parts;
+  const int waves = ceil_div(items, device.sm_count);
+  const bool hopper = tiling.kernels != Kernels::kSm80;
+  const bool fp8 = tiling.kernels == Kernels::kSm90Fp8;
+
+  // What the tensor cores take for one block of weights. Few rows wait for its decoding or for latency instead.
+  const double arithmetic = !hopper ? 7 * std::max(tile_rows, 32) + 150
+                            : fp8   ? 2 * tile_rows + 250
+                                    : 4 * std::max(tile_rows, 64) + 100;
+  // The copy engine is slow to fill in the rows that the last tile lacks.
+  const int missing_rows = hopper && row_tiles > 1 ? row_tiles * tile_rows - rows : 0;
+  const double bytes = weights.block_bytes + (tile_rows + missing_rows) * kBlockColumns * (fp8 ? 1 : 2);
+  // With few rows the stages are filled ahead of time, and what counts is how many SMs share the work.
+  const bool streams = hopper && rows > kMaxNarrowRows;
+  const double busy_share = streams ? static_cast<double>(items) / waves / device.sm_count : 1;
+  const double block = std::max(arithmetic, bytes * busy_share / kL2BytesPerCycle);
+  const double reading = streams ? weights.tiles * (weights.block_bytes / kMemoryBytesPerCycle) / device.sm_count : 0;
+
+  const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tile_rows) / kL2BytesPerCycle;
+  const int saves = tiling.split_k ? 1 : holds_totals(tile_rows) ? 0 : weights.splits - 1;
   const double ending = (2 * saves + 1) * transfer + saves * kMeetingCycles;
-  return ceil_div(items, device.sm_count) * (block * weights.blocks / parts + ending);
+  return weights.blocks * std::max(waves * block / parts, reading) + waves * ending;
 }
 
 Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& weights, int rows) {
   Tiling best;
   double best_cycles = std::numeric_limits<double>::infinity();
+  // On Hopper, several tiles of 32 rows pay only for a matrix as small as a router.
+  const int least_rows = std::min(rows, kernels == Kernels::kSm80 || weights.tiles < 16 ? 32 : 64);
   for (const int tile_rows : tile_row_choices(kernels)) {
-    if (tile_rows < std::min(rows, 32)) continue;
+    if (tile_rows < least_rows) continue;
     // The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
     if (rows > kManyRows && tile_rows % 64 != 0) continue;
     const int split_k_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
@@ -135,15 +156,6 @@ CUtensorMap map_rows(const Rows& x, int box_rows) {
   return (known[oldest++ % known.size()] = {key, encode_map(x, box_rows)}).map;
 }
 
-// The splits start on multiples of `unit` blocks, so that no stage of that many blocks lies in two of them.
-void place_splits(MatmulParams& matmul, int unit) {
-  const PackedMatrix& weights = matmul.weights;
-  const int units = ceil_div(weights.blocks, unit);
-  for (int split = 0; split <= weights.splits; ++split) {
-    matmul.split_starts[split] = std::min(split * units / weights.splits * unit, weights.blocks);
-  }
-}
-
 void lay_out_stage(MatmulParams& matmul, int weight_blocks, int x_rows) {
   matmul.x_offset = round_up(weight_blocks * matmul.weights.block_bytes, kSwizzleBytes);
   matmul.stage_bytes = matmul.x_offset + x_rows * kBlockColumns * 2;
@@ -173,7 +185,6 @@ void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, int tile_
   constexpr int kReservedSharedBytes = 1024;  // The driver takes this for each block.
   const Device& device = queue.device();
   const int stage_blocks = sm80_stage_blocks(matmul.weights.packing, tile_rows);
-  place_splits(matmul, 2);
   lay_out_stage(matmul, stage_blocks, stage_blocks * tile_rows);
   const int half_sm = std::min(device.sm_shared_bytes / 2 - kReservedSharedBytes, device.shared_bytes);
   const bool paired = tile_rows <= kMaxNarrowRows && count_items(matmul) > device.sm_count &&
@@ -201,30 +212,69 @@ void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, int tile_
     matmul.x = rounded.codes;
     matmul.x_scales = rounded.scales;
   }
-  const int stage_blocks = fp8 ? kFp8GroupColumns / kBlockColumns : 1;
-  place_splits(matmul, stage_blocks);
+  const int stage_blocks = fp8 ? kGroupBlocks : 1;
   lay_out_stage(matmul, stage_blocks, tile_rows);
 
   const bool narrow = tile_rows <= kMaxNarrowRows;
-  const bool grouped = matmul.groups.groups != nullptr;
-  // Two blocks on an SM hide each other's pauses: between short items, or for decoding 4-bit codes.
+  // Two blocks on an SM hide each other's pauses for decoding 4-bit codes.
   const bool four_bits = code_bits(packing) == 4;
-  const bool paired = tile_rows <= kMaxPairedRows && (grouped || four_bits) && count_items(matmul) > device.sm_count;
-  const SharedBytes room = four_bits                          ? kFourBitShared
-                           : fp8 || packing == Packing::kBf16 ? kBf16Shared
-                                                              : kEightBitShared;
-  const int ring_room = paired ? room.paired : narrow ? room.lone : device.shared_bytes;
+  const bool paired = tile_rows <= kMaxPairedRows && four_bits && count_items(matmul) > device.sm_count;
+  const int lone_room = four_bits ? kFourBitLoneSharedBytes : kLoneSharedBytes;
+  const int ring_room = paired ? kPairedSharedBytes : narrow ? lone_room : device.shared_bytes;
   matmul.stages = device.racecheck ? kMinStages : ring_room / (matmul.stage_bytes + kSm90BarrierBytes);
   matmul.share_offset = matmul.stages * (matmul.stage_bytes + kSm90BarrierBytes);
   matmul.box_rows = std::min(matmul.x.count, tile_rows);
-  matmul.reads_once = narrow && (grouped || matmul.row_tiles == 1);
+  matmul.reads_once = narrow && matmul.row_tiles == 1;
   matmul.lanes_free = device.racecheck;
   const int grid = plan_grid(queue, workspace, matmul, tile_rows, device.sm_count * (paired ? 2 : 1));
-  const Sm90Kernel kernel = fp8                  ? sm90_fp8_kernel(tile_rows)
-                            : is_affine(packing) ? sm90_affine_kernel(packing, tile_rows)
-                                                 : sm90_float_kernel(packing, tile_rows);
+  const Sm90Kernel kernel = fp8 ? sm90_fp8_kernel(tile_rows)
+                            : is_affine(packing) || packing == Packing::kZeroPoint4
+                                ? sm90_affine_kernel(packing, tile_rows)
+                                : sm90_float_kernel(packing, tile_rows);
   queue.launch(name, kernel.function, grid, kernel.threads, matmul.share_offset + own_share_bytes(tile_rows), matmul,
                map_rows(matmul.x, matmul.box_rows));
+}
+
+// Launches the kernel that keeps x in shared memory, if it suits this matmul.
+bool launch_few_rows(Queue& queue, const char* name, MatmulParams matmul) {
+  const Device& device = queue.device();
+  const PackedMatrix& weights = matmul.weights;
+  if (matmul.x.count > kMaxFewRows || (weights.splits > 1 && !matmul.split_k)) return false;
+  // 16 bytes between rows spread them over the banks.
+  const int split_groups = ceil_div(weights.blocks, kGroupBlocks * weights.splits);
+  FewRowsParams few{.row_bytes = split_groups * kGroupColumns * 2 + 16};
+  few.ring_offset = round_up(matmul.x.count * few.row_bytes, 128);
+  if (few.ring_offset > kMaxResidentBytes) return false;
+  few.norm = take_last_norm(queue, matmul.x, matmul.out).value_or(Norm{});
+
+  const bool four_bits = code_bits(weights.packing) == 4;
+  const bool paired = four_bits && count_items(matmul) > device.sm_count;
+  const int room = paired ? kFewRowsPairedBytes : four_bits ? kFewRowsFourBitBytes : kFewRowsLoneBytes;
+  matmul.stage_bytes = few_rows_stage_blocks(weights.packing) * weights.block_bytes;
+  matmul.stages = device.racecheck ? kMinStages : (room - few.ring_offset) / (matmul.stage_bytes + kSm90BarrierBytes);
+  matmul.reads_once = true;
+  matmul.lanes_free = device.racecheck;
+  Workspace workspace(queue);
+  const int grid = plan_grid(queue, workspace, matmul, kFewTileRows, device.sm_count * (paired ? 2 : 1));
+  const auto kernel = few_rows_kernel(weights.packing);
+  // Across more than one other launch a prefetch would come too early, and hold up those launches' own reads.
+  // A matmul with few blocks would be slow to ask for so much.
+  const auto can_prefetch = [&](const Launch& launch) {
+    return launch.kernel == reinterpret_cast<const void*>(kernel.function) && launch.grid.x >= 32;
+  };
+  const std::span earlier(queue.recorded().launches());
+  const bool follows_closely = std::ranges::any_of(earlier.last(std::min<size_t>(earlier.size(), 2)), can_prefetch);
+  queue.launch(name, kernel.function, grid, kernel.threads,
+               few.ring_offset + matmul.stages * (matmul.stage_bytes + kSm90BarrierBytes), matmul, few);
+
+  if (follows_closely) {
+    const int shortest_split = split_start(weights.blocks, weights.splits, 1);
+    const int depth = std::min(kPrefetchBytes / (grid * weights.block_bytes), shortest_split - 1);
+    queue.recorded().fill_blank(
+        WeightPrefetch{weights.data, grid, depth, weights.splits, weights.blocks, weights.block_bytes});
+  }
+  queue.recorded().leave_blank(offsetof(FewRowsParams, next));
+  return true;
 }
 
 void launch_matmul(Queue& queue, const char* name, MatmulParams matmul, Tiling tiling) {
@@ -233,9 +283,13 @@ void launch_matmul(Queue& queue, const char* name, MatmulParams matmul, Tiling t
   STRETTO_CHECK(is_aligned_operand(matmul.x) && matmul.x.width == weights.inputs && out.width == weights.outputs);
   STRETTO_CHECK(!matmul.accumulate || out.element == Element::kF32);
   matmul.split_k = tiling.split_k;
-  matmul.paired_out = !weights.gated && out.width % 2 == 0 && out.stride % 2 == 0 &&
+  for (int split = 0; split <= weights.splits; ++split) {
+    matmul.split_starts[split] = split_start(weights.blocks, weights.splits, split);
+  }
+  matmul.paired_out = (!weights.gated || out.element == Element::kBf16) && out.width % 2 == 0 && out.stride % 2 == 0 &&
                       reinterpret_cast<uintptr_t>(out.data) % (2 * element_bytes(out.element)) == 0;
   if (tiling.kernels == Kernels::kSm80) return launch_sm80(queue, name, matmul, tiling.tile_rows);
+  if (tiling.kernels == Kernels::kSm90 && launch_few_rows(queue, name, matmul)) return;
   launch_sm90(queue, name, matmul, tiling.tile_rows, tiling.kernels == Kernels::kSm90Fp8);
 }
 
@@ -312,22 +366,5 @@ const PackedMatrix& packed(const Matrix& matrix) {
 void matmul(Queue& queue, const Matmul& op) { multiply_sections(queue, op, /*is_head=*/false); }
 
 void head_matmul(Queue& queue, const Matmul& op) { multiply_sections(queue, op, /*is_head=*/true); }
-
-int group_rows(const Device& device, const PackedMatrix& gate_up, const PackedMatrix& down, int typical_rows) {
-  // A little room above the mean spares most matrices a second group.
-  const int wanted = typical_rows + std::max(typical_rows / 4, 6);
-  const std::span<const int> choices = tile_row_choices(choose_kernels(device, gate_up));
-  const std::span<const int> down_choices = tile_row_choices(choose_kernels(device, down));
-  const auto roomy = std::ranges::find_if(
-      choices, [&](int rows) { return rows >= wanted && std::ranges::binary_search(down_choices, rows); });
-  return roomy == choices.end() ? choices.back() : *roomy;
-}
-
-void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out) {
-  STRETTO_CHECK(bank.splits == 1);
-  launch_matmul(queue, bank.gated ? "experts gated matmul" : "experts matmul",
-                {.weights = bank, .x = x, .out = out, .groups = groups, .row_tiles = groups.capacity},
-                {choose_kernels(queue.device(), bank), groups.max_rows});
-}
 
 }  // namespace stretto::cuda

@@ -20,25 +20,4 @@ void matmul(Queue& queue, const Matmul& op);
 // the logits.
 void head_matmul(Queue& queue, const Matmul& op);
 
-// Some rows that are multiplied with one matrix of a bank.
-struct RowGroup {
-  int matrix = 0;
-  int first_row = 0;
-  int rows = 0;
-};
-
-// A list of groups that an earlier kernel writes.
-struct RowGroups {
-  const RowGroup* groups = nullptr;
-  const int* count = nullptr;
-  int capacity = 0;
-  int max_rows = 0;      // In a group; a result of `group_rows`.
-  bool settled = false;  // Whether an earlier matmul has waited for the list, so that this one need not.
-};
-
-// The limit on a group's rows that suits matrices that get about `typical_rows` each.
-int group_rows(const Device& device, const PackedMatrix& gate_up, const PackedMatrix& down, int typical_rows);
-
-void grouped_matmul(Queue& queue, Rows x, const PackedMatrix& bank, const RowGroups& groups, Rows out);
-
 }  // namespace stretto::cuda

@@ -1,12 +1,8 @@
 // The matmul for every supported GPU: all threads copy with cp.async and multiply with mma.sync.
-#include "backend/cuda/matmul/tile.cuh"
+#include "backend/cuda/matmul/bf16_sm80.cuh"
 
 namespace stretto::cuda {
 namespace {
-
-// In a wide tile, reading all of x for only 16 weight rows would leave each warp waiting for shared memory. So two
-// neighbouring warps each take half of the rows of x with the weight rows of both, and trade sums at a split's end.
-constexpr bool pairs_warps(int tile_rows) { return tile_rows > kMaxNarrowRows; }
 
 // The ring of stages. Its copies run ahead through all of this thread block's items, so that the next item's weights
 // arrive while this one's outputs are stored.
@@ -54,7 +50,7 @@ class Ring {
     const uint32_t to = written_ + place * weights.block_bytes + threadIdx.x * 16;
 #pragma unroll
     for (int at = 0; at < code_bytes(kPacking); at += kCodePlaneBytes) copy_async(to + at, from + at, exists ? 16 : 0);
-    if (threadIdx.x * 16 < weights.scale_words * kScalePlaneBytes) {
+    if (threadIdx.x * 16 < weights.block_bytes - code_bytes(kPacking)) {
       copy_async(to + code_bytes(kPacking), from + code_bytes(kPacking), exists ? 16 : 0);
     }
     const int column = block_ * kBlockColumns + threadIdx.x % 8 * 8;
@@ -96,93 +92,22 @@ class Ring {
   int rows_ = 0;
 };
 
-// The operands that belong to `thread`.
-template <Packing kPacking, bool kF16Scales>
-__device__ __forceinline__ void load_operands(const PackedMatrix& weights, uint32_t block, unsigned thread,
-                                              Operands& operands) {
-  if constexpr (kPacking == Packing::kBf16) {
-    const int row = thread / kWarpSize * 16 + thread % 16;
-#pragma unroll
-    for (int step = 0; step < kBlockSteps; ++step) {
-      load_matrices(operands[step], block + swizzled(row, 2 * step + thread % kWarpSize / 16));
-    }
-  } else {
-    Codes<kPacking>(weights, block, thread).template decode<kF16Scales>(operands);
-  }
-}
-
-__device__ bool is_second_of_pair() { return threadIdx.x / kWarpSize % 2 == 1; }
-
-// With paired warps, the first half of `sums` is for this warp's weight rows and the second for its neighbour's.
-template <Packing kPacking, bool kF16Scales, int kRows>
-__device__ __forceinline__ void multiply_block(const PackedMatrix& weights, uint32_t block, uint32_t x,
-                                               Sums<kRows>& sums) {
-  constexpr int kWarps = pairs_warps(kRows) ? 2 : 1;
-  constexpr int kRuns = kRows / 8 / kWarps;
-  Operands operands[kWarps];
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    load_operands<kPacking, kF16Scales>(weights, block, threadIdx.x ^ warp * kWarpSize, operands[warp]);
-  }
-  if (pairs_warps(kRows) && is_second_of_pair()) x += kRows / 2 * kRowBytes;
-  const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (int first = 0; first < kBlockSteps; first += 2) {
-    uint32_t rows[kRuns][4];
-#pragma unroll
-    for (int j = 0; j < kRuns; ++j) {
-      load_matrices(rows[j], x + 8 * j * kRowBytes + swizzled(lane % 8, 2 * first + lane / 8));
-    }
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-#pragma unroll
-      for (int j = 0; j < kRows / 8; ++j) {
-        mma(sums[j], operands[j / kRuns][first + step], rows[j % kRuns][2 * step], rows[j % kRuns][2 * step + 1]);
-      }
-    }
-  }
-}
-
-// Leaves each warp of a pair with its own weight rows' sums for all rows. `room` is a stage's rows of x, which hold
-// half of what is traded.
-template <int kRows>
-__device__ __forceinline__ void trade_sums(uint32_t room, Sums<kRows>& sums) {
-  constexpr int kHalf = kRows / 16;
-  static_assert(kHalf % 2 == 0);
-#pragma unroll
-  for (int first = kHalf; first < 2 * kHalf; first += kHalf / 2) {
-    __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kHalf / 2; ++j) store_shared(room + (j * kTileThreads + threadIdx.x) * 16, sums[first + j]);
-    __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kHalf / 2; ++j) {
-      load_shared(room + (j * kTileThreads + (threadIdx.x ^ kWarpSize)) * 16, sums[first + j]);
-    }
-  }
-  for_each_sum<kRows / 2>([&](int j, int i) {
-    const float own = sums[j][i];
-    const float traded = sums[kHalf + j][i];
-    sums[j][i] = is_second_of_pair() ? traded : own;
-    sums[kHalf + j][i] = is_second_of_pair() ? own : traded;
-  });
-}
-
 template <Packing kPacking, bool kF16Scales, int kRows>
 __device__ __forceinline__ void multiply_split(const MatmulParams& matmul, Ring<kPacking, kRows>& ring, int blocks,
                                                Sums<kRows>& sums) {
   constexpr int kStageBlocks = Ring<kPacking, kRows>::kStageBlocks;
+  BlockMultiplier<kPacking, kF16Scales, kRows> multiplier;
   uint32_t stage = 0;
 #pragma unroll 1
   for (; blocks > 0; blocks -= kStageBlocks) {
     stage = ring.next();
 #pragma unroll
     for (int place = 0; place < kStageBlocks; ++place) {
-      multiply_block<kPacking, kF16Scales, kRows>(matmul.weights, stage + place * matmul.weights.block_bytes,
-                                                  stage + matmul.x_offset + place * kRows * kRowBytes, sums);
+      multiplier.multiply(matmul.weights, stage + place * matmul.weights.block_bytes,
+                          stage + matmul.x_offset + place * kRows * kRowBytes, sums);
     }
   }
-  if constexpr (pairs_warps(kRows)) trade_sums<kRows>(stage + matmul.x_offset, sums);
+  multiplier.finish(stage + matmul.x_offset, sums);
 }
 
 template <Packing kPacking, int kRows>

@@ -17,7 +17,8 @@ namespace stretto::cuda {
 
 inline constexpr int kTileRows = 128;
 inline constexpr int kBlockColumns = 64;
-inline constexpr int kFp8GroupColumns = 128;
+inline constexpr int kGroupColumns = 128;  // Of the packings that scale their sums, and of FP8 arithmetic.
+inline constexpr int kGroupBlocks = kGroupColumns / kBlockColumns;
 
 enum class Packing : uint8_t {
   kBf16,
@@ -26,8 +27,12 @@ enum class Packing : uint8_t {
   kAffine4,   // A scale and a bias for each 32 or 64 columns.
   kAffine8,
   kAffine8By16,  // A scale and a bias for each 16 columns, always in F16.
+  kZeroPoint4,   // An F16 scale and an integer zero point for each 128 columns, as in AWQ and GPTQ.
   kNvfp4,
 };
+
+// Whether the tensor cores get the exact codes, and the groups' scales go onto the sums.
+constexpr bool scales_sums(Packing packing) { return packing == Packing::kBlockFp8 || packing == Packing::kZeroPoint4; }
 
 constexpr bool is_fp8(Packing packing) { return packing == Packing::kFp8 || packing == Packing::kBlockFp8; }
 
@@ -37,7 +42,7 @@ constexpr bool is_affine(Packing packing) {
 
 constexpr int code_bits(Packing packing) {
   if (packing == Packing::kBf16) return 16;
-  return packing == Packing::kAffine4 || packing == Packing::kNvfp4 ? 4 : 8;
+  return packing == Packing::kAffine4 || packing == Packing::kZeroPoint4 || packing == Packing::kNvfp4 ? 4 : 8;
 }
 
 // What a kernel needs to know of a matrix, or of several of one shape that follow one another.
@@ -50,6 +55,7 @@ struct PackedMatrix {
   int blocks = 0;  // In a tile.
   int block_bytes = 0;
   int scale_words = 0;  // In a block, for each row.
+  int scale_shift = 0;  // With kBlockFp8, each 2^this pairs of rows share one pair of words.
   int splits = 1;       // Every matmul sums this many runs of blocks on their own, and then adds them in order.
   Packing packing = Packing::kBf16;
   bool f16_scales = false;  // Affine scales and biases that BF16 would round; slower to decode.

@@ -3,6 +3,8 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 
 #include "backend/cuda/matmul/weight_formats.cuh"
 #include "base/dequantize.h"
@@ -14,6 +16,10 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr size_t kUploadBytes = 8 << 20;  // A view goes up in pieces of about this size.
+
+// Published block FP8 has one scale for 128 rows. Sharing it among four pairs of them is enough to make it cheap.
+constexpr int kSharedScaleShift = 2;
+constexpr int kSharedScaleRows = 2 << kSharedScaleShift;
 
 // Some rows of a WeightView on the device, and where they go.
 struct Piece {
@@ -77,6 +83,13 @@ __device__ float read_weight(const Piece& piece, int row, int column) {
   }
 }
 
+// Sums are divided by their group's scale. So a group whose scale is 0, or so small that they could overflow, gets
+// weights of 0 and a scale of 1.
+__device__ bool is_empty_group(const Piece& piece, Packing packing, int row, int column) {
+  if (!scales_sums(packing)) return false;
+  return fabsf(read_scale(piece, row, column)) <= (packing == Packing::kBlockFp8 ? 0x1p-64F : 0x1p-25F);
+}
+
 // The word that `decode_pair` takes for the columns from `column` on.
 __device__ uint32_t scale_word(const Piece& piece, const PackedMatrix& matrix, int row, int column, bool odd_row) {
   if (matrix.packing == Packing::kNvfp4) {
@@ -84,12 +97,13 @@ __device__ uint32_t scale_word(const Piece& piece, const PackedMatrix& matrix, i
     return pack_bf16(ldexpf(read_scale(piece, row, column), kE2m1Exponent - kDeferredExponent),
                      ldexpf(next, kE2m1Exponent - kDeferredExponent));
   }
-  const float scale = read_scale(piece, row, column);
-  if (matrix.packing == Packing::kBlockFp8) {
-    const float raised = ldexpf(scale, kE4m3Exponent - kDeferredExponent);
-    return pack_bf16(raised, raised - low_bf16(to_bf16(raised)));
+  const bool empty = is_empty_group(piece, matrix.packing, row, column);
+  const float scale = empty ? 1.0F : read_scale(piece, row, column);
+  if (matrix.packing == Packing::kBlockFp8) return __float_as_uint(scale);
+  const float bias = empty ? 0.0F : read_bias(piece, row, column);
+  if (matrix.packing == Packing::kZeroPoint4) {
+    return __half_as_ushort(__float2half(scale)) | pack_bf16(0, ldexpf(bias / scale, -kDeferredExponent));
   }
-  const float bias = read_bias(piece, row, column);
   if (matrix.f16_scales) return __half_as_ushort(__float2half(scale)) | __half_as_ushort(__float2half(bias)) << 16;
   const int code_shift = matrix.packing == Packing::kAffine4 && odd_row ? 4 : 0;
   return pack_bf16(ldexpf(scale, kIntegerExponent - kDeferredExponent - code_shift), ldexpf(bias, -kDeferredExponent));
@@ -118,19 +132,24 @@ __global__ void repack_kernel(Piece piece, PackedMatrix matrix, std::byte* data,
   const uint32_t first = read_code(piece, source_row, column);
   const uint32_t second = whole_pair ? read_code(piece, source_row, column + 1) : 0;
   const bool nibbles = code_bits(matrix.packing) == 4;
-  const int word = nibbles ? chunk / 2 : chunk;
-  const uint32_t bits =
-      nibbles ? (first | second << 16) << 4 * (chunk % 2 * 2 + row % 2) : (first | second << 8) << 16 * (row % 2);
-  atomicOr(reinterpret_cast<uint32_t*>(block + word / 4 * kCodePlaneBytes) + (row / 2 * 4 + lane) * 4 + word % 4, bits);
+  const int index = chunk % 2 * 2 + row % 2;
+  const int word = code_word(matrix.packing, chunk / 2, index);
+  const uint32_t bits = nibbles ? (first | second << 16) << 4 * index
+                                : (first | second << 8) << 16 * (is_fp8(matrix.packing) ? index / 2 : index % 2);
+  auto* codes = reinterpret_cast<uint32_t*>(block + word / 4 * kCodePlaneBytes) + (row / 2 * 4 + lane) * 4 + word % 4;
+  if (!is_empty_group(piece, matrix.packing, source_row, column)) atomicOr(codes, bits);
 
-  if (matrix.scale_words > 0 && column % (kBlockColumns / matrix.scale_words) == 0) {
+  const bool first_to_share = row / 2 % (1 << matrix.scale_shift) == 0;
+  if (matrix.scale_words > 0 && column % (kBlockColumns / matrix.scale_words) == 0 && first_to_share) {
     std::byte* plane = block + code_bytes(matrix.packing) + chunk * matrix.scale_words / 8 * kScalePlaneBytes;
-    reinterpret_cast<uint32_t*>(plane)[row] = scale_word(piece, matrix, source_row, column, row % 2 == 1);
+    reinterpret_cast<uint32_t*>(plane)[(row / 2 >> matrix.scale_shift) * 2 + row % 2] =
+        scale_word(piece, matrix, source_row, column, row % 2 == 1);
   }
   if (column == 0) {
     const float global_scale = matrix.packing == Packing::kNvfp4 ? piece.global_scale : 1.0F;
-    row_scales[packed_row] =
-        matrix.packing == Packing::kFp8 ? read_scale(piece, source_row, 0) : ldexpf(global_scale, kDeferredExponent);
+    row_scales[packed_row] = matrix.packing == Packing::kFp8        ? read_scale(piece, source_row, 0)
+                             : matrix.packing == Packing::kBlockFp8 ? 1.0F
+                                                                    : ldexpf(global_scale, kDeferredExponent);
   }
 }
 
@@ -148,6 +167,30 @@ int count_rows(const std::vector<WeightView>& views) {
   return rows;
 }
 
+// Whether each run of kSharedScaleRows rows has the scales of its first.
+bool shares_scales(const WeightView& view) {
+  if (view.rows % kSharedScaleRows != 0) return false;
+  const size_t bytes = ceil_div(view.cols, view.group_size) * float_bytes(view.scale_type);
+  for (int row = 0; row < view.rows; ++row) {
+    if (std::memcmp(view.scales.row(row), view.scales.row(row - row % kSharedScaleRows), bytes) != 0) return false;
+  }
+  return true;
+}
+
+// Whether a 4-bit view has groups of kGroupColumns, in each of which some code stands for exactly 0.
+bool has_zero_points(const WeightView& view) {
+  if (view.group_size % kGroupColumns != 0) return false;
+  for (int row = 0; row < view.rows; ++row) {
+    for (int group = 0; group < ceil_div(view.cols, view.group_size); ++group) {
+      const float scale = load_float(view.scale_type, view.scales.row(row), group);
+      const float bias = load_float(view.scale_type, view.biases.row(row), group);
+      const float code = bias == 0 ? 0 : -bias / scale;
+      if (!(code >= 0 && code <= 15) || code != static_cast<float>(static_cast<int>(code))) return false;
+    }
+  }
+  return true;
+}
+
 PackedMatrix plan_layout(std::span<const MatrixSource* const> sources) {
   STRETTO_CHECK(!sources.empty() && !sources.front()->parts.empty());
   const MatrixSource& first = *sources.front();
@@ -157,6 +200,7 @@ PackedMatrix plan_layout(std::span<const MatrixSource* const> sources) {
                       .gated = !first.gate_parts.empty(),
                       .activation = first.activation};
   bool whole_block_groups = true;
+  std::vector<WeightView> all_views;
   for (const MatrixSource* source : sources) {
     STRETTO_CHECK(count_rows(source->parts) == matrix.outputs);
     STRETTO_CHECK(count_rows(source->gate_parts) == (matrix.gated ? matrix.outputs : 0));
@@ -166,19 +210,26 @@ PackedMatrix plan_layout(std::span<const MatrixSource* const> sources) {
         matrix.f16_scales |= is_affine(packing_of(view)) && view.scale_type != FloatType::kBf16;
         whole_block_groups &= view.group_size % kBlockColumns == 0;
         matrix.packing = common_packing(matrix.packing, packing_of(view));
+        all_views.push_back(view);
       }
     }
   }
+  if (matrix.packing == Packing::kAffine4 && matrix.f16_scales && std::ranges::all_of(all_views, has_zero_points)) {
+    matrix.packing = Packing::kZeroPoint4;
+  }
+  if (matrix.packing == Packing::kBlockFp8 && std::ranges::all_of(all_views, shares_scales)) {
+    matrix.scale_shift = kSharedScaleShift;
+  }
   if (is_affine(matrix.packing)) matrix.scale_words = whole_block_groups ? 1 : 2;
   if (matrix.packing == Packing::kNvfp4) matrix.scale_words = 2;
-  if (matrix.packing == Packing::kBlockFp8) matrix.scale_words = 1;
+  if (scales_sums(matrix.packing)) matrix.scale_words = 1;
   if (matrix.packing == Packing::kAffine8By16) {
     matrix.scale_words = kBlockSteps;
     matrix.f16_scales = true;
   }
   matrix.tiles = ceil_div(matrix.outputs * (matrix.gated ? 2 : 1), kTileRows);
   matrix.blocks = ceil_div(matrix.inputs, kBlockColumns);
-  matrix.block_bytes = code_bytes(matrix.packing) + matrix.scale_words * kScalePlaneBytes;
+  matrix.block_bytes = code_bytes(matrix.packing) + (matrix.scale_words * kScalePlaneBytes >> matrix.scale_shift);
   return matrix;
 }
 
@@ -228,7 +279,7 @@ Packing packing_of(const WeightView& view) {
       return view.format == WeightFormat::kAffine4 ? Packing::kAffine4 : Packing::kAffine8;
     case WeightFormat::kFp8:
       if (view.group_size >= view.cols) return Packing::kFp8;
-      return view.group_size % kFp8GroupColumns == 0 ? Packing::kBlockFp8 : Packing::kBf16;
+      return view.group_size % kGroupColumns == 0 ? Packing::kBlockFp8 : Packing::kBf16;
     case WeightFormat::kNvfp4: return Packing::kNvfp4;
     default: return Packing::kBf16;
   }

@@ -6,12 +6,16 @@
 #include "backend/cuda/matmul/kernel.h"
 #include "backend/cuda/matmul/weight_formats.cuh"
 #include "backend/cuda/ops/activation.cuh"
+#include "backend/cuda/runtime/mail.cuh"
 
 namespace stretto::cuda {
 
 // A thread's part of a tile. [j][i] is weight row 2 * (thread / 4) + i / 2 with row 8 * j + 2 * (thread % 4) + i % 2.
 template <int kRows>
 using Sums = float[kRows / 8][4];
+
+// A barrier that leaves out any warps that only copy.
+__device__ __forceinline__ void sync_tile_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kTileThreads) : "memory"); }
 
 struct Item {
   int tile;  // Of the weights, counted through the whole bank.
@@ -22,18 +26,13 @@ struct Item {
 };
 
 __device__ __forceinline__ int count_items(const MatmulParams& matmul) {
-  const int row_tiles = matmul.groups.groups != nullptr ? *matmul.groups.count : matmul.row_tiles;
-  return row_tiles * matmul.weights.tiles * (matmul.split_k ? matmul.weights.splits : 1);
+  return matmul.row_tiles * matmul.weights.tiles * (matmul.split_k ? matmul.weights.splits : 1);
 }
 
 // Items that read the same weights are near each other, so that L2 serves all but one.
 template <int kRows>
 __device__ __forceinline__ Item find_item(const MatmulParams& matmul, int index) {
   const PackedMatrix& weights = matmul.weights;
-  if (matmul.groups.groups != nullptr) {
-    const RowGroup group = matmul.groups.groups[index / weights.tiles];
-    return {group.matrix * weights.tiles + index % weights.tiles, group.first_row, group.rows, 0, 1};
-  }
   const int pair = matmul.split_k ? index / weights.splits : index;
   const int first_split = matmul.split_k ? index % weights.splits : 0;
   const int first_row = pair % matmul.row_tiles * kRows;
@@ -84,24 +83,6 @@ __device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, cons
   }
 }
 
-// Sums go to another block with their bits inverted. No addition gives all ones, so a zero has not come yet, and
-// neither side needs a fence or a flag.
-__device__ __forceinline__ uint32_t to_mail(float sum) { return ~__float_as_uint(sum + 0.0F); }
-__device__ __forceinline__ float from_mail(uint32_t bits) { return __uint_as_float(~bits); }
-
-__device__ __forceinline__ void store_relaxed(float4* to, uint4 bits) {
-  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z),
-               "r"(bits.w));
-}
-
-__device__ __forceinline__ uint4 load_relaxed(const float4* from) {
-  uint4 bits;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-               : "l"(from));
-  return bits;
-}
-
 // The runs of 8 rows that this block finishes itself. With `keeps_own_share` its sums for them wait in shared memory.
 struct OwnShare {
   uint4* sums = nullptr;
@@ -114,7 +95,7 @@ template <int kRows>
 __device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to, const OwnShare& own) {
 #pragma unroll
   for (int j = 0; j < kRows / 8; ++j) {
-    const uint4 bits{to_mail(sums[j][0]), to_mail(sums[j][1]), to_mail(sums[j][2]), to_mail(sums[j][3])};
+    const uint4 bits = to_mail(float4{sums[j][0], sums[j][1], sums[j][2], sums[j][3]});
     if (const unsigned run = j - own.first_run; run < own.runs) {
       own.sums[run * kTileThreads] = bits;
     } else if (8 * j < rows) {
@@ -137,15 +118,15 @@ __device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float
     uint4 sent[kBatch];
     for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) sent[i] = present(i) ? load_relaxed(place(i)) : uint4{~0U, ~0U, ~0U, ~0U};
+      for (int i = 0; i < kBatch; ++i) sent[i] = present(i) ? load_relaxed(place(i)) : to_mail(float4{});
       least = ~0U;
-      for (const uint4& bits : sent) least = min(min(least, min(bits.x, bits.y)), min(bits.z, bits.w));
+      for (const uint4& bits : sent) least = min(least, least_word(bits));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (present(i)) store_relaxed(place(i), {});
       if (is_own(i) && 8 * (i % kRuns) < rows) sent[i] = own.sums[i % kRuns * kTileThreads];
-      add(sums[i % kRuns], {from_mail(sent[i].x), from_mail(sent[i].y), from_mail(sent[i].z), from_mail(sent[i].w)});
+      add(sums[i % kRuns], from_mail(sent[i]));
     }
   }
 }
@@ -212,6 +193,23 @@ __device__ __forceinline__ void store_columns(const MatmulParams& matmul, const 
   }
 }
 
+// A gated thread has one output for each two rows. Transposing each 8 x 8 of them gives it two neighbours in one row.
+template <int kRows>
+__device__ __forceinline__ void store_gated_pairs(const MatmulParams& matmul, const Item& item,
+                                                  const Sums<kRows>& sums) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int column = item.tile % matmul.weights.tiles * (kTileRows / 2) + threadIdx.x / kWarpSize * 8 + lane % 4 * 2;
+  const int rows = column < matmul.weights.outputs ? item.rows - lane / 4 : 0;
+  uint16_t* out = row_of<uint16_t>(matmul.out, item.first_row + lane / 4) + column;
+  __syncwarp();
+#pragma unroll
+  for (int j = 0; j < kRows / 8; ++j, out += int64_t{8} * matmul.out.stride) {
+    uint32_t pair = pack_bf16(sums[j][0], sums[j][1]);
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    if (8 * j < rows) *reinterpret_cast<uint32_t*>(out) = pair;
+  }
+}
+
 template <int kRows>
 __device__ __forceinline__ void store_outputs(const MatmulParams& matmul, const Item& item, float2 row_scales,
                                               Sums<kRows>& sums) {
@@ -225,10 +223,10 @@ __device__ __forceinline__ void store_outputs(const MatmulParams& matmul, const 
     sums[i / 2][2 + i % 2] *= second_scale;
   }
   if (weights.gated) {
+    const Activator activator(weights.activation);
 #pragma unroll
-    for (int i = 0; i < kRows / 4; ++i) {
-      sums[i / 2][i % 2] = activate(weights.activation, sums[i / 2][i % 2]) * sums[i / 2][2 + i % 2];
-    }
+    for (int i = 0; i < kRows / 4; ++i) sums[i / 2][i % 2] = activator(sums[i / 2][i % 2]) * sums[i / 2][2 + i % 2];
+    if (matmul.paired_out) return store_gated_pairs<kRows>(matmul, item, sums);
   }
   if (matmul.paired_out) return store_columns<kRows, true>(matmul, item, weight_row, sums);
 #pragma unroll 1
@@ -240,11 +238,16 @@ __device__ __forceinline__ void store_outputs(const MatmulParams& matmul, const 
   }
 }
 
+struct KeepSums {
+  template <class AnySums>
+  __device__ void operator()(const Item& /*item*/, AnySums& /*sums*/) const {}
+};
+
 // The splits of a split-K tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
 // and finishes a share of the rows.
-template <int kRows>
+template <int kRows, class Finish = KeepSums>
 __device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item item, float2 row_scales,
-                                               const Sums<kRows>& sums) {
+                                               const Sums<kRows>& sums, Finish finish = {}) {
   const int first_of_thread = 2 * (threadIdx.x % 4);
   const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.weights.splits);
   const int first_run = item.first_split * share_runs;
@@ -263,12 +266,15 @@ __device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item 
   Sums<kShareRows> share = {};
   float4* const sent = saved_tile<kRows>(matmul, blockIdx.x - item.first_split) + first_run * kTileThreads;
   add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, matmul.weights.splits, own);
+  finish(item, share);
   store_outputs<kShareRows>(matmul, item, row_scales, share);
 }
 
-// Calls multiply(blocks, sums) for each of the item's splits, adds the splits, and stores the outputs.
-template <int kRows, class Multiply>
-__device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item& item, Multiply multiply) {
+// Calls multiply(blocks, sums) for each of the item's splits, adds the splits, calls finish(item, sums) for the rows
+// that this block stores, and stores them.
+template <int kRows, class Multiply, class Finish = KeepSums>
+__device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item& item, Multiply multiply,
+                                         Finish finish = {}) {
   const PackedMatrix& weights = matmul.weights;
   const float2 row_scales = load_row_scales(weights, item.tile);
   Sums<kRows> sums;
@@ -285,8 +291,9 @@ __device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item&
     if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, item.rows, saved_tile<kRows>(matmul, blockIdx.x));
   }
   if (kRows <= kMaxSplitKRows && matmul.split_k) {
-    finish_split_k<kRows>(matmul, item, row_scales, sums);
+    finish_split_k<kRows>(matmul, item, row_scales, sums, finish);
   } else {
+    finish(item, sums);
     store_outputs<kRows>(matmul, item, row_scales, sums);
   }
   __syncwarp();

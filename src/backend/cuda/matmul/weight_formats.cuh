@@ -8,7 +8,8 @@
 // one word for each row.
 //
 // No code is converted. Its bits are put where BF16 reads them as a tiny multiple of its value, subnormals included,
-// and one fused multiply-add scales that up and rounds once.
+// and one fused multiply-add scales that up and rounds once. Scales that BF16 would round need more instructions than
+// that, unless their groups are wide enough for them to go onto the sums instead: see `GroupScale`.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -69,19 +70,26 @@ __device__ __forceinline__ uint32_t scale_integers(uint32_t codes, uint32_t scal
   }
 }
 
+// Which of a thread's words holds register `index` of the A operand of `step`. A word of FP8 has one row's codes, so
+// that it is also an operand of FP8 arithmetic as it stands.
+constexpr int code_word(Packing packing, int step, int index) {
+  return is_fp8(packing) ? 2 * step + index % 2 : (4 * step + index) * code_bits(packing) / 16;
+}
+
 // Register `index` of the A operand of `step`: two neighbouring columns of row index % 2, in the step's half index / 2.
-// With 8 bits, `codes` is the thread's word 2 * step + index / 2, a byte for each value in turn. With 4 bits it is
-// word `step`, with nibble `index` of each half for the two values. `scales` is the row's word for this step: a
-// scale and a bias; for kNvfp4 the scales of an even and an odd step; for kBlockFp8 two terms that add up to the scale,
-// which one BF16 would round.
+// `codes` is the thread's word `code_word`. With 8 bits it has a byte for each value in turn, and with 4 bits nibble
+// `index` of each half for the two values. `scales` is the row's word for this step: a scale and a bias; for kNvfp4 the
+// scales of an even and an odd step; for kBlockFp8 the scale in F32; for kZeroPoint4 the scale and the negated zero
+// point. The last two leave their scale out.
 template <Packing kPacking, bool kF16Scales>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales, int step, int index) {
-  if constexpr (kPacking == Packing::kFp8) {
+  if constexpr (is_fp8(kPacking)) {
     constexpr uint32_t kTwoTo120 = 0x7B807B80;
-    return multiply_bf16(spread_e4m3(codes, index % 2), kTwoTo120);
-  } else if constexpr (kPacking == Packing::kBlockFp8) {
-    const uint32_t bits = spread_e4m3(codes, index % 2);
-    return fma_bf16(bits, both_low(scales), multiply_bf16(bits, both_high(scales)));
+    return multiply_bf16(spread_e4m3(codes, index / 2), kTwoTo120);
+  } else if constexpr (kPacking == Packing::kZeroPoint4) {
+    const int shift = index % 2 * 4;
+    const uint32_t powers = ((127 + kIntegerExponent - kDeferredExponent - shift) << 7) * 0x10001;
+    return fma_bf16(codes >> index / 2 * 8 & 0x000F000F << shift, powers, both_high(scales));
   } else if constexpr (kPacking == Packing::kAffine8 || kPacking == Packing::kAffine8By16) {
     return scale_integers<kF16Scales, 0>(__byte_perm(codes, 0, index % 2 == 0 ? 0x4140 : 0x4342), scales);
   } else if constexpr (kPacking == Packing::kAffine4) {
@@ -96,34 +104,51 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t codes, uint32_t scales,
   }
 }
 
+// The scale that `decode_pair` leaves out. It is never 0, except in rows of padding.
+template <Packing kPacking>
+__device__ __forceinline__ float group_scale(uint32_t scales) {
+  return kPacking == Packing::kBlockFp8 ? __uint_as_float(scales) : __half2float(__ushort_as_half(scales));
+}
+
+// Where a plane of scales has the words of a pair of rows.
+template <Packing kPacking>
+__device__ __forceinline__ int scale_offset(const PackedMatrix& matrix, unsigned row_pair) {
+  return (kPacking == Packing::kBlockFp8 ? row_pair >> matrix.scale_shift : row_pair) * 8;
+}
+
 using Operands = uint32_t[kBlockSteps][4];
 
-// A thread's share of a quantized block.
+// A thread's share of a block.
 template <Packing kPacking>
 struct Codes {
   // The most groups of columns that a block can have. If it has one where it could have two, that one is read twice.
-  static constexpr int kGroups = kPacking == Packing::kAffine8By16 ? 4 : is_fp8(kPacking) ? 1 : 2;
+  static constexpr int kGroups = kPacking == Packing::kAffine8By16           ? 4
+                                 : is_fp8(kPacking) || scales_sums(kPacking) ? 1
+                                                                             : 2;
 
-  uint32_t words[code_bits(kPacking)];
+  uint32_t words[code_bits(kPacking) / 4][4];
   uint32_t scales[kGroups][2] = {};  // For each of the thread's rows.
 
   // `block` is an address in shared memory.
   __device__ Codes(const PackedMatrix& matrix, uint32_t block, unsigned thread = threadIdx.x) {
 #pragma unroll
-    for (int i = 0; i < code_bits(kPacking); i += 4) {
-      asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
-                   : "r"(block + i / 4 * kCodePlaneBytes + thread * 16)
-                   : "memory");
+    for (int i = 0; i < code_bits(kPacking) / 4; ++i) {
+      if constexpr (kPacking == Packing::kBf16) {
+        const int row = thread / kWarpSize * 16 + thread % 16;
+        load_matrices(words[i], block + swizzled(row, 2 * i + thread % kWarpSize / 16));
+      } else {
+        const uint4 plane = load_shared(block + i * kCodePlaneBytes + thread * 16);
+        words[i][0] = plane.x, words[i][1] = plane.y, words[i][2] = plane.z, words[i][3] = plane.w;
+      }
     }
-    if constexpr (kPacking != Packing::kFp8) {
+    if constexpr (kPacking != Packing::kBf16 && kPacking != Packing::kFp8) {
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const int word = kGroups == 2 ? group * (matrix.scale_words - 1) : group;
         const uint32_t plane = block + code_bytes(kPacking) + word * kScalePlaneBytes;
         asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
                      : "=r"(scales[group][0]), "=r"(scales[group][1])
-                     : "r"(plane + thread / 4 * 8)
+                     : "r"(plane + scale_offset<kPacking>(matrix, thread / 4))
                      : "memory");
       }
     }
@@ -135,12 +160,53 @@ struct Codes {
     for (int step = 0; step < kBlockSteps; ++step) {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
-        const uint32_t word = words[code_bits(kPacking) == 4 ? step : 2 * step + index / 2];
-        operands[step][index] =
-            decode_pair<kPacking, kF16Scales>(word, scales[step * kGroups / kBlockSteps][index % 2], step, index);
+        const int word = code_word(kPacking, step, index);
+        operands[step][index] = words[word / 4][word % 4];
+        if constexpr (kPacking != Packing::kBf16) {
+          operands[step][index] = decode_pair<kPacking, kF16Scales>(
+              operands[step][index], scales[step * kGroups / kBlockSteps][index % 2], step, index);
+        }
       }
     }
   }
+};
+
+// Puts the groups' scales onto a thread's sums, for the packings that need it. The sums are kept in units of the
+// present group's scale, so a new group costs one multiplication for each sum and no second set of them.
+template <Packing kPacking>
+class GroupScale {
+ public:
+  // Moves on to the group that starts with this block. `rescale` must follow before the block is multiplied.
+  __device__ void enter(const Codes<kPacking>& codes) {
+    if constexpr (scales_sums(kPacking)) {
+      const float2 next{group_scale<kPacking>(codes.scales[0][0]), group_scale<kPacking>(codes.scales[0][1])};
+      ratio_ = {__fdividef(scale_.x, next.x), __fdividef(scale_.y, next.y)};
+      scale_ = next;
+    }
+  }
+
+  template <int kRuns>
+  __device__ void rescale(float (*sums)[4]) const {
+    multiply<kRuns>(sums, ratio_);
+  }
+
+  // Makes them the true sums, after the last block.
+  template <int kRuns>
+  __device__ void finish(float (*sums)[4]) const {
+    multiply<kRuns>(sums, scale_);
+  }
+
+ private:
+  template <int kRuns>
+  __device__ static void multiply(float (*sums)[4], float2 factors) {
+#pragma unroll
+    for (int i = 0; i < (scales_sums(kPacking) ? 4 * kRuns : 0); ++i) {
+      sums[i / 4][i % 4] *= i % 4 < 2 ? factors.x : factors.y;
+    }
+  }
+
+  float2 scale_ = {};
+  float2 ratio_ = {};
 };
 
 // Eight columns of a row of a quantized block in device memory. They can be on their way long before `decode`.
@@ -151,22 +217,24 @@ class Chunk {
 
   __device__ Chunk(const PackedMatrix& matrix, const std::byte* block, int row, int chunk) {
     const int step = chunk / 2;
-    const int word = code_bits(kPacking) == 4 ? step : chunk;
+    const int word = code_word(kPacking, step, chunk % 2 * 2 + row % 2);
     const auto* codes = reinterpret_cast<const uint32_t*>(block + word / 4 * kCodePlaneBytes) + row / 2 * 16 + word % 4;
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) codes_[lane] = codes[lane * 4];
     if constexpr (kPacking != Packing::kFp8) {
       const std::byte* plane =
           block + code_bytes(kPacking) + step * matrix.scale_words / kBlockSteps * kScalePlaneBytes;
-      scales_ = reinterpret_cast<const uint32_t*>(plane)[row];
+      scales_ = reinterpret_cast<const uint32_t*>(plane + scale_offset<kPacking>(matrix, row / 2))[row % 2];
     }
   }
 
   __device__ uint4 decode(const PackedMatrix& matrix, int row, int chunk) const {
     const int index = chunk % 2 * 2 + row % 2;
     const auto pair = [&](int lane) {
-      return has_f16_scales<kPacking>(matrix) ? decode_pair<kPacking, true>(codes_[lane], scales_, chunk / 2, index)
-                                              : decode_pair<kPacking, false>(codes_[lane], scales_, chunk / 2, index);
+      if (has_f16_scales<kPacking>(matrix)) return decode_pair<kPacking, true>(codes_[lane], scales_, chunk / 2, index);
+      const uint32_t values = decode_pair<kPacking, false>(codes_[lane], scales_, chunk / 2, index);
+      const float scale = group_scale<kPacking>(scales_);
+      return scales_sums(kPacking) ? pack_bf16(low_bf16(values) * scale, high_bf16(values) * scale) : values;
     };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
@@ -194,6 +262,7 @@ __device__ __forceinline__ uint4 read_weights(const PackedMatrix& matrix, int ro
     case Packing::kAffine8: return decode_chunk<Packing::kAffine8>(matrix, block, row, chunk);
     case Packing::kBlockFp8: return decode_chunk<Packing::kBlockFp8>(matrix, block, row, chunk);
     case Packing::kAffine8By16: return decode_chunk<Packing::kAffine8By16>(matrix, block, row, chunk);
+    case Packing::kZeroPoint4: return decode_chunk<Packing::kZeroPoint4>(matrix, block, row, chunk);
     case Packing::kNvfp4: return decode_chunk<Packing::kNvfp4>(matrix, block, row, chunk);
     default: return *reinterpret_cast<const uint4*>(block + swizzled(operand_row(row), chunk));
   }
@@ -212,6 +281,7 @@ auto with_packing(Packing packing, Visit visit) {
     case Packing::kAffine8: return visit.template operator()<Packing::kAffine8>();
     case Packing::kBlockFp8: return visit.template operator()<Packing::kBlockFp8>();
     case Packing::kAffine8By16: return visit.template operator()<Packing::kAffine8By16>();
+    case Packing::kZeroPoint4: return visit.template operator()<Packing::kZeroPoint4>();
     case Packing::kNvfp4: return visit.template operator()<Packing::kNvfp4>();
     default: return visit.template operator()<Packing::kBf16>();
   }

@@ -1,9 +1,11 @@
-// Instructions of sm_90a: barriers in shared memory, bulk copies, and wgmma.
+// Instructions of sm_90a: bulk copies and wgmma.
 #pragma once
 
 #include <cuda.h>
 
 #include <cstdint>
+
+#include "backend/cuda/runtime/barriers.cuh"
 
 namespace stretto::cuda {
 
@@ -14,39 +16,12 @@ __device__ __forceinline__ bool elect_lane() {
   return elected != 0;
 }
 
-// Barriers are named by their shared address.
-__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 // Shows this thread's writes to shared memory, new barriers included, to the copy engine and wgmma.
 __device__ __forceinline__ void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-__device__ __forceinline__ void arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-// Arrives later, once all of this thread's earlier `copy_async` calls are done.
-__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
 
 // Arrives, and holds the phase open until copies have brought `bytes`.
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-// Waits for the end of the phase of this parity. A new barrier counts as having ended an odd one.
-__device__ __forceinline__ void await_phase(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{\n"
-      ".reg .pred done;\n"
-      "again:\n"
-      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra again;\n"
-      "}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
 }
 
 __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {

@@ -1,0 +1,104 @@
+// FP8 arithmetic in Hopper's matmul: the tensor cores multiply the weights' codes with rows that are rounded to FP8.
+//
+// It is row-invariant for three reasons. A row's scale comes from that row alone. The tensor cores' sums, which keep
+// only 13 bits of fraction, move to F32 after every 128 columns. And every tile uses wgmma, since mma.sync sums FP8
+// differently.
+#pragma once
+
+#include "backend/cuda/matmul/pipeline_sm90.cuh"
+
+namespace stretto::cuda {
+
+struct Fp8Arithmetic {
+  static constexpr int kStageBlocks = kGroupBlocks;
+
+#if __CUDA_ARCH__ == 900
+  static constexpr int kSteps = kGroupColumns / 32;  // An instruction takes 32 columns.
+
+  // A matrix may end in half a stage. The first block then stands in for the second, whose columns of x are zeros.
+  __device__ __forceinline__ static void load_operands(const PackedMatrix& weights, uint32_t codes, bool whole,
+                                                       uint32_t (&operands)[kSteps][4]) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint32_t block = codes + (whole && step >= kSteps / 2 ? weights.block_bytes : 0);
+      const uint4 words = load_shared(block + step % 2 * kCodePlaneBytes);
+      operands[step][0] = words.x, operands[step][1] = words.y, operands[step][2] = words.z,
+      operands[step][3] = words.w;
+    }
+  }
+
+  // A wide tile has no registers for a second set of sums, so it takes its rows in two halves. The other warpgroup uses
+  // the tensor cores while this one adds, and the next stage's operands arrive meanwhile.
+  template <int kRows>
+  __device__ __forceinline__ static void multiply(const MatmulParams& matmul, const Item& /*item*/, Ring& ring,
+                                                  int blocks, int /*warpgroup*/, Sums<kRows>& sums) {
+    constexpr int kPartRows = kRows <= 96 ? kRows : kRows / 2;
+    const PackedMatrix& weights = matmul.weights;
+    uint32_t own_codes = threadIdx.x * 16;
+    asm volatile("" : "+r"(own_codes));  // Reading the thread's number again in each round is slow.
+    const uint32_t own_scales =
+        code_bytes(Packing::kBlockFp8) + scale_offset<Packing::kBlockFp8>(weights, own_codes / 64);
+    Sums<kPartRows> part = {};
+    uint32_t operands[kSteps][4];
+    ring.await_full();
+    load_operands(weights, ring.weights() + own_codes, blocks > 1, operands);
+#pragma unroll 1
+    do {
+      float2 scales{1, 1};  // What block FP8 has on this stage for the thread's two weight rows.
+      if (weights.scale_words > 0) {
+        scales.x = __uint_as_float(load_shared_word(ring.weights() + own_scales));
+        scales.y = __uint_as_float(load_shared_word(ring.weights() + own_scales + 4));
+      }
+      pin(operands);
+#pragma unroll
+      for (int first = 0; first < kRows; first += kPartRows) {
+        const uint32_t x = ring.x() + first * kRowBytes;
+        pin(part);
+        begin_wgmma();
+        wgmma_fp8<false>(part, operands[0], describe_operand(x, 0));
+#pragma unroll
+        for (int step = 1; step < kSteps; ++step) wgmma_fp8(part, operands[step], describe_operand(x, step));
+        commit_wgmma();
+        const bool last_part = first + kPartRows == kRows;
+        const uint32_t used = ring.free();
+        if (last_part) {
+          ring.advance();
+          blocks -= kStageBlocks;
+          if (blocks > 0) ring.await_full();
+        }
+        await_wgmma();
+        pin(part);
+        if (last_part) {
+          ring.release(used);
+          if (blocks > 0) load_operands(weights, ring.weights() + own_codes, blocks > 1, operands);
+        }
+        for_each_sum<kPartRows>([&](int j, int i) {
+          sums[first / 8 + j][i] = fmaf(part[j][i], i < 2 ? scales.x : scales.y, sums[first / 8 + j][i]);
+        });
+        pin(sums);
+      }
+    } while (blocks > 0);
+  }
+
+  // Puts the rows' own scales onto the sum of all splits.
+  template <int kRows>
+  __device__ __forceinline__ static void finish(const MatmulParams& matmul, const Item& item, Sums<kRows>& sums) {
+    constexpr int kLoads = ceil_div(kRows, kWarpSize);
+    const int lane = threadIdx.x % kWarpSize;
+    float scales[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      scales[i] = matmul.x_scales[item.first_row + min(i * kWarpSize + lane, item.rows - 1)];
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const int row = i / 2 * 8 + i % 2;
+      const float scale = __shfl_sync(kAllLanes, scales[row / kWarpSize], row % kWarpSize + lane % 4 * 2);
+      sums[i / 2][i % 2] *= scale;
+      sums[i / 2][2 + i % 2] *= scale;
+    }
+  }
+#endif
+};
+
+}  // namespace stretto::cuda

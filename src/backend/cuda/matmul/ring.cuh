@@ -1,0 +1,57 @@
+// The stages in shared memory through which some warps of a matmul feed the others.
+#pragma once
+
+#include "backend/cuda/matmul/kernel.h"
+#include "backend/cuda/matmul/weight_formats.cuh"
+#include "backend/cuda/runtime/barriers.cuh"
+
+namespace stretto::cuda {
+
+inline constexpr int kTileWarps = kTileThreads / kWarpSize;
+
+// A place in the ring of stages. Each stage has a barrier that says it is full, and one that says it is free.
+class Ring {
+ public:
+  __device__ Ring(const MatmulParams& matmul, uint32_t shared)
+      : stage_bytes_(matmul.stage_bytes),
+        x_offset_(matmul.x_offset),
+        first_(shared),
+        end_(shared + matmul.stages * stage_bytes_),
+        stage_(first_),
+        barriers_(end_),
+        frees_(matmul.lanes_free || threadIdx.x % kWarpSize == 0) {}
+
+  __device__ uint32_t weights() const { return stage_; }
+  __device__ uint32_t x() const { return stage_ + x_offset_; }
+  __device__ uint32_t full() const { return barriers_; }
+  __device__ uint32_t free() const { return barriers_ + kSm90BarrierBytes / 2; }
+  __device__ void await_full() const { await_phase(full(), parity_); }
+  __device__ void await_free() const { await_phase(free(), parity_ ^ 1); }
+
+  // Frees the stage whose `free` was `barrier`, once this warp has read it.
+  __device__ void release(uint32_t barrier) const {
+    __syncwarp();
+    if (frees_) arrive(barrier);
+  }
+
+  __device__ void advance() {
+    stage_ += stage_bytes_;
+    barriers_ += kSm90BarrierBytes;
+    if (stage_ != end_) return;
+    stage_ = first_;
+    barriers_ = end_;
+    parity_ ^= 1;
+  }
+
+ private:
+  int stage_bytes_;
+  int x_offset_;
+  uint32_t first_;
+  uint32_t end_;  // Of the stages; the barriers follow.
+  uint32_t stage_;
+  uint32_t barriers_;
+  uint32_t parity_ = 0;
+  bool frees_;
+};
+
+}  // namespace stretto::cuda
