@@ -31,7 +31,7 @@ struct SigmoidRouting {
 };
 
 // Each row chooses the `top_k` experts with the largest logits (the lower index on ties), and weights each by its
-// softmax times `expert_scale`. The choices serve one Experts op, which must come before the next Route.
+// softmax times `expert_scale`. Only the two matmuls of a shared MLP may come between this and its Experts op.
 struct Route {
   Rows logits;  // [rows, experts].
   int top_k = 0;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <optional>
 
 #include "backend/harness.h"
 
@@ -17,20 +18,30 @@ class ExpertsTest : public BackendTest {
     TestWeights down;
   };
 
-  // The two ops of a layer, which share their choices.
+  // The ops of a layer.
   struct Mixture : Experts {
     Route route;
+    std::span<const Matmul> shared;
   };
 
+  Expert random_expert(int hidden, int inner, const WeightOptions& options, const WeightOptions& down_options) {
+    return {random_weights(inner, hidden, options), random_weights(inner, hidden, options),
+            random_weights(hidden, inner, down_options)};
+  }
+
+  static ExpertSource source_of(const Expert& expert) {
+    return {{{expert.up.view}, {expert.gate.view}, Activation::kGeluTanh}, {{expert.down.view}}};
+  }
+
   // Loads a bank, and returns ops on random rows.
-  Mixture make_op(int rows, int experts, int top_k, int hidden, int inner, const WeightOptions& options = {}) {
+  Mixture make_op(int rows, int experts, int top_k, int hidden, int inner, const WeightOptions& options = {},
+                  const std::optional<WeightOptions>& down_options = {}) {
     experts_.clear();
     std::vector<ExpertSource> sources;
+    sources.reserve(experts);
     for (int i = 0; i < experts; ++i) {
-      const Expert& expert =
-          experts_.emplace_back(Expert{random_weights(inner, hidden, options), random_weights(inner, hidden, options),
-                                       random_weights(hidden, inner, options)});
-      sources.push_back({{{expert.up.view}, {expert.gate.view}, Activation::kGeluTanh}, {{expert.down.view}}});
+      sources.push_back(
+          source_of(experts_.emplace_back(random_expert(hidden, inner, options, down_options.value_or(options)))));
     }
     bank_ = backend().load(sources);
     const Rows x = random_rows(rows, hidden, operand());
@@ -38,6 +49,16 @@ class ExpertsTest : public BackendTest {
     auto* choices = reinterpret_cast<ExpertChoice*>(make_rows(rows, top_k * sizeof(ExpertChoice) / sizeof(float)).data);
     return {{.x = x, .choices = choices, .top_k = top_k, .bank = bank_.get(), .out = random_rows(rows, hidden)},
             {.logits = logits, .top_k = top_k, .choices = choices}};
+  }
+
+  // Loads a shared MLP, and returns its ops on random rows of its own.
+  std::array<Matmul, 2> make_shared(int rows, int hidden, int inner, const WeightOptions& options,
+                                    const WeightOptions& down_options) {
+    shared_ = random_expert(hidden, inner, options, down_options);
+    shared_matrices_ = {backend().load(source_of(shared_).gate_up), backend().load(source_of(shared_).down)};
+    const Rows between = make_rows(rows, inner, operand());
+    return {{{.x = random_rows(rows, hidden, operand()), .weights = shared_matrices_[0].get(), .out = between},
+             {.x = between, .weights = shared_matrices_[1].get(), .out = make_rows(rows, hidden)}}};
   }
 
   static Doubles apply(const Expert& expert, const Floats& x) {
@@ -126,15 +147,32 @@ class ExpertsTest : public BackendTest {
     return out;
   }
 
+  // Adds the shared MLP of `x` to `out`.
+  void add_shared(const Floats& x, Doubles& out) const {
+    for (int row = 0; row < x.rows; ++row) {
+      const Doubles result = apply(shared_, x.slice(row, 1));
+      for (int col = 0; col < out.cols; ++col) out(row, col) += result(0, col);
+    }
+  }
+
+  // Three matmuls in a row; and the GPU rounds the gated values to BF16, which is like rounding weights.
+  static double tolerance(WeightFormat format) { return 2 * matmul_tolerance(on_gpu() ? WeightFormat::kF32 : format); }
+
+  void run(const Mixture& op) {
+    backend().route(op.route);
+    for (const Matmul& matmul : op.shared) backend().matmul(matmul);
+    backend().experts(op);
+  }
+
   void expect_twin(const Mixture& op, WeightFormat format = WeightFormat::kBf16) {
     const Doubles expected = twin(op);
-    backend().route(op.route);
-    backend().experts(op);
-    // Three matmuls in a row; and the GPU rounds the gated values to BF16, which is like rounding weights.
-    EXPECT_TRUE(all_close(read(op.out), expected, 2 * matmul_tolerance(on_gpu() ? WeightFormat::kF32 : format)));
+    run(op);
+    EXPECT_TRUE(all_close(read(op.out), expected, tolerance(format)));
   }
 
  private:
+  Expert shared_;
+  std::array<std::unique_ptr<Matrix>, 2> shared_matrices_;
   std::vector<Expert> experts_;
   std::unique_ptr<ExpertBank> bank_;
 };
@@ -201,6 +239,83 @@ TEST_P(ExpertsTest, ReadsEveryFormat) {
     SCOPED_TRACE(options);
     options.overlapping_rows = options.group_size == 32;
     expect_twin(make_op(11, 4, 2, 256, 128, options), options.format);
+  }
+}
+
+TEST_P(ExpertsTest, RunsASharedMlpInAnyMixOfFormats) {
+  constexpr WeightOptions kInt4{WeightFormat::kAffine4};
+  constexpr WeightOptions kInt4By32{WeightFormat::kAffine4, 32, FloatType::kF16};
+  constexpr WeightOptions kBf16;
+  for (const auto& [up, down, shared_up, shared_down] : {std::array{kBf16, kBf16, kBf16, kBf16},
+                                                         {kInt4, kInt4, kInt4By32, kInt4By32},
+                                                         {kInt4, kBf16, kInt4, kBf16},
+                                                         {kInt4, kInt4, kBf16, kBf16}}) {
+    for (const int rows : {1, 70}) {
+      SCOPED_TRACE(testing::Message() << rows << " rows, " << up << ", " << down << ", " << shared_up);
+      Mixture op = make_op(rows, 5, 2, 192, 64, up, down);
+      const std::array shared = make_shared(rows, 192, 128, shared_up, shared_down);
+      op.shared = shared;
+      Doubles expected(rows, 192);
+      add_shared(read(shared[0].x), expected);
+      expect_twin(op, up.format);
+      EXPECT_TRUE(all_close(read(shared[1].out), expected, tolerance(shared_up.format)));
+    }
+  }
+}
+
+TEST_P(ExpertsTest, AddsASharedMlpToTheSameRows) {
+  Mixture op = make_op(9, 7, 3, 70, 40);
+  std::array shared = make_shared(9, 70, 36, {}, {});
+  shared[1].out = op.out;
+  shared[1].accumulate = op.accumulate = true;
+  op.shared = shared;
+  Doubles expected = twin(op);
+  add_shared(read(shared[0].x), expected);
+  run(op);
+  EXPECT_TRUE(all_close(read(op.out), expected, 2 * tolerance(WeightFormat::kBf16)));
+}
+
+// A GPU does such norms in the launch of the sum.
+TEST_P(ExpertsTest, NormsThatFollowSeeTheSum) {
+  for (const int hidden : {70, 264, 3200}) {
+    const Mixture op = make_op(5, 4, 3, hidden, 16);
+    const Rows other = random_rows(5, hidden);
+    for (const Rows& x : {op.out, other}) {
+      const Norm norm{.x = x, .epsilon = 1e-6, .out = make_rows(5, hidden), .residual = op.out};
+      run(op);
+      backend().norm(norm);
+      const Floats together = read(norm.out);
+      backend().norm(norm);
+      EXPECT_TRUE(same_bits(together, read(norm.out))) << hidden << " wide";
+    }
+    expect_twin(op);
+  }
+}
+
+// The routers favour the first experts, so that the runs have all lengths, and there are more items than SMs.
+TEST_P(ExpertsTest, CrowdedExpertsAndASharedMlpDoNotDependOnTheNumberOfRows) {
+  const int all_rows = on_gpu() && !brief() ? 1500 : 100;
+  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kAffine4, WeightFormat::kFp8}) {
+    Mixture whole = make_op(all_rows, 32, 4, 320, 192, {format});
+    Floats logits = read(whole.route.logits);
+    for (size_t i = 0; i < logits.values.size(); ++i) logits.values[i] -= 0.1F * static_cast<float>(i % logits.cols);
+    whole.route.logits = upload(logits);
+    const std::array whole_shared = make_shared(all_rows, 320, 256, {format}, {format});
+    const auto result = [&](int count) {
+      Mixture op = whole;
+      std::array shared = whole_shared;
+      for (Rows* rows : {&op.x, &op.route.logits, &shared[0].x, &shared[0].out, &shared[1].x}) rows->count = count;
+      shared[1].out = op.out = upload(Floats(count, op.out.width));
+      shared[1].accumulate = op.accumulate = true;
+      op.shared = shared;
+      run(op);
+      return read(op.out);
+    };
+    const Floats all = result(all_rows);
+    for (const int count : {1, 2, 8, 9, 33, 65, 100, 190, 260, 520, 1100}) {
+      if (count > all_rows) break;
+      ASSERT_TRUE(same_bits(result(count), all.slice(0, count))) << count << " rows, " << WeightOptions{format};
+    }
   }
 }
 

@@ -3,13 +3,13 @@
 #include <cstdlib>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "backend/cuda/attention/attention.h"
-#include "backend/cuda/matmul/experts.h"
+#include "backend/cuda/experts/experts.h"
 #include "backend/cuda/matmul/matmul.h"
 #include "backend/cuda/ops/delta_net.h"
 #include "backend/cuda/ops/drafting.h"
-#include "backend/cuda/ops/route.h"
 #include "backend/cuda/ops/row_ops.h"
 #include "backend/cuda/runtime/probe.h"
 #include "backend/cuda/runtime/queue.h"
@@ -73,16 +73,28 @@ class CudaBackend final : public Backend {
   void norm(const Norm& op) override { cuda::norm(queue_, op); }
   void combine(const Combine& op) override { cuda::combine(queue_, op); }
   void gate(const Gate& op) override { cuda::gate(queue_, op); }
-  void matmul(const Matmul& op) override { cuda::matmul(queue_, op); }
-  void route(const Route& op) override { cuda::route(queue_, op); }
-  void experts(const Experts& op) override { cuda::experts(queue_, op); }
+
+  // A layer of experts is held back until it is whole, so that its ops can share launches.
+  void matmul(const Matmul& op) override { route_ ? shared_.push_back(op) : cuda::matmul(queue_, op); }
+  void route(const Route& op) override {
+    route_ = op;
+    shared_.clear();
+  }
+  void experts(const Experts& op) override {
+    cuda::mix_experts(queue_, std::exchange(route_, std::nullopt).value(), shared_, op);
+  }
 
   const AttentionPlan* plan_attention(const AttentionShape& shape, std::span<const KvSegment> segments,
                                       std::span<const KvRow> rows) override {
     return cuda::plan_attention(queue_, shape, segments, rows);
   }
 
-  void attention(const Attention& op) override { cuda::attention(queue_, op); }
+  // No op shares a launch with the attention before it, so this is where a pass can be cut.
+  void attention(const Attention& op) override {
+    cuda::attention(queue_, op);
+    queue_.start_early();
+  }
+
   void move_kv(const MoveKv& op) override { cuda::move_kv(queue_, op); }
   void delta_net(const DeltaNet& op) override { cuda::delta_net(queue_, op); }
   void score(const Scoring& op) override { cuda::score(queue_, op); }
@@ -92,7 +104,10 @@ class CudaBackend final : public Backend {
 
   void submit() override { queue_.submit(); }
   std::span<const Score> wait() override { return queue_.wait(); }
-  void abandon() noexcept override { queue_.abandon(); }
+  void abandon() noexcept override {
+    route_.reset();
+    queue_.abandon();
+  }
 
   double measure_read_bandwidth() override { return cuda::measure_read_bandwidth(queue_.device(), queue_.stream()); }
 
@@ -104,6 +119,8 @@ class CudaBackend final : public Backend {
 
   DeviceProperties properties_;
   cuda::Queue queue_;
+  std::optional<Route> route_;  // Until its Experts op comes.
+  std::vector<Matmul> shared_;  // The matmuls since then.
 };
 
 // Whether an environment variable is set to the one value that it takes.

@@ -147,7 +147,6 @@ void GemmaLayer::forward(Pass& pass, const Attention& shared, const Rows& x, con
 void GemmaLayer::run_both_branches(Pass& pass, const Rows& x, const Rows& dense_input, const Rows& out) const {
   const Rows router_input = normed_operand(pass, x, experts_->router_norm, epsilon_);
   const Rows expert_input = normed_operand(pass, x, experts_->pre_norm, epsilon_);
-  mlp_.forward(pass, dense_input, out, /*accumulate=*/false);
   const Rows logits = pass.scratch.f32(x.count, experts_->router->outputs());
   pass.backend.matmul({.x = router_input,
                        .weights = experts_->router.get(),
@@ -155,7 +154,8 @@ void GemmaLayer::run_both_branches(Pass& pass, const Rows& x, const Rows& dense_
                        .scale = 1 / std::sqrt(static_cast<float>(x.width))});
   const Rows sparse = pass.scratch.f32(x.count, x.width);
   mix_experts(pass, {.logits = logits, .top_k = experts_->top_k, .expert_scale = experts_->expert_scale},
-              {.x = expert_input, .bank = experts_->bank.get(), .out = sparse});
+              {.x = expert_input, .bank = experts_->bank.get(), .out = sparse},
+              {.mlp = &mlp_, .x = dense_input, .out = out});
   pass.backend.norm({.x = out, .weight = experts_->dense_post_norm, .epsilon = epsilon_, .out = out});
   pass.backend.norm({.x = sparse, .weight = experts_->post_norm, .epsilon = epsilon_, .out = out, .residual = out});
 }

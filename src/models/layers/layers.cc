@@ -266,10 +266,12 @@ std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& pare
   return loader.experts(experts);
 }
 
-void mix_experts(Pass& pass, Route route, Experts experts) {
+void mix_experts(Pass& pass, Route route, Experts experts, const SharedMlp& shared) {
   experts.choices = route.choices = pass.scratch.array<ExpertChoice>(route.logits.count * route.top_k);
   experts.top_k = route.top_k;
   pass.backend.route(route);
+  // Here a GPU runs it among the experts, where its arithmetic overlaps their reads.
+  if (shared.mlp != nullptr) shared.mlp->forward(pass, shared.x, shared.out, shared.accumulate);
   pass.backend.experts(experts);
 }
 

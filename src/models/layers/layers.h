@@ -134,7 +134,15 @@ class Mlp {
 std::unique_ptr<ExpertBank> load_experts(Loader& loader, const std::string& parent, int count, int hidden_size,
                                          int intermediate_size, Activation activation);
 
+// An MLP without biases that every row takes beside its experts. It may add to the same rows as they do.
+struct SharedMlp {
+  const Mlp* mlp = nullptr;  // Optional.
+  Rows x;
+  Rows out;
+  bool accumulate = false;
+};
+
 // Routes the rows and runs their experts. It provides the memory for the choices, and passes them on.
-void mix_experts(Pass& pass, Route route, Experts experts);
+void mix_experts(Pass& pass, Route route, Experts experts, const SharedMlp& shared);
 
 }  // namespace stretto

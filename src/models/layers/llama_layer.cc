@@ -77,16 +77,15 @@ void FeedForward::forward(Pass& pass, const Rows& x) const {
     mlp_->forward(pass, u, x, /*accumulate=*/true);
     return;
   }
+  const Rows shared = shared_gate_ ? pass.scratch.f32(x.count, x.width) : x;
   mix_experts(pass,
               {.logits = project(pass, u, *router_),
                .top_k = experts_per_token_,
                .renormalize = renormalize_,
                .sigmoid = sigmoid_routing_},
-              {.x = u, .bank = experts_.get(), .out = x, .accumulate = true});
-  if (mlp_ && !shared_gate_) mlp_->forward(pass, u, x, /*accumulate=*/true);
+              {.x = u, .bank = experts_.get(), .out = x, .accumulate = true},
+              {.mlp = mlp_ ? &*mlp_ : nullptr, .x = u, .out = shared, .accumulate = !shared_gate_});
   if (shared_gate_) {
-    const Rows shared = pass.scratch.f32(x.count, x.width);
-    mlp_->forward(pass, u, shared, /*accumulate=*/false);
     const Rows gate = project(pass, u, *shared_gate_);
     pass.backend.gate({.x = shared, .gate = gate, .activation = Activation::kSigmoid, .out = shared});
     pass.backend.combine({.a = x, .b = shared, .out = x});

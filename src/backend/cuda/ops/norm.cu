@@ -1,37 +1,32 @@
-// RMS norms. Those that follow one another over the same rows, as Gemma's do, share a launch.
+// RMS norms. Those that follow one another over the same rows, as Gemma's do, share a launch, and so does a
+// sum of experts ahead of them.
 #include <algorithm>
 #include <array>
 #include <span>
 
+#include "backend/cuda/experts/sum.h"
+#include "backend/cuda/ops/norm.cuh"
 #include "backend/cuda/ops/row_ops.h"
-#include "backend/cuda/runtime/ptx.cuh"
 
 namespace stretto::cuda {
 namespace {
 
-// A thread of the norm takes this many runs of four columns at a time, so that their loads are in flight together.
-constexpr int kNormQuads = 2;
-constexpr int kMaxNormThreads = 512;
 constexpr int kMaxChain = 4;
 constexpr int kMaxShortThreads = 384;  // Up to here, a thread has the registers to keep its columns along a chain.
 
-// Where a norm of a chain can find its x.
-enum class Source : int32_t { kMemory, kLastInput, kLastOutput };
+// Where a norm of a chain can find an operand.
+enum class Source : uint8_t { kFirstHeld, kSecondHeld, kSum, kLastOutput, kLastInput, kMemory };
 
 struct NormChain {
+  ExpertSum sum;  // Optional.
+  bool aligned = false;
   int count = 0;
-  Source sources[kMaxChain + 1] = {};
+  Source x_sources[kMaxChain] = {};
+  Source residual_sources[kMaxChain] = {};
+  Rows first_held;  // Operands that earlier launches wrote, which are all asked for at once.
+  Rows second_held;
   Norm ops[kMaxChain];  // Last, as LaunchList needs.
 };
-
-// Columns [column, column + 4) of `size` values, with `missing` past the end or if there are none.
-template <bool kAligned>
-__device__ float4 load_quad(const float* values, int column, int size, float missing) {
-  if (values == nullptr || column >= size) return {missing, missing, missing, missing};
-  if constexpr (kAligned) return *reinterpret_cast<const float4*>(values + column);
-  const auto at = [&](int i) { return column + i < size ? values[column + i] : missing; };
-  return {at(0), at(1), at(2), at(3)};
-}
 
 template <bool kAligned>
 __device__ void store_quad(const Rows& out, int row, int column, int end, float4 quad) {
@@ -47,24 +42,6 @@ __device__ void store_quad(const Rows& out, int row, int column, int end, float4
     *reinterpret_cast<uint2*>(row_of<uint16_t>(out, row) + column) = {pack_bf16(quad.x, quad.y),
                                                                       pack_bf16(quad.z, quad.w)};
   }
-}
-
-using WarpSums = float[kMaxNormThreads / kWarpSize];
-
-__device__ float block_sum(float value, WarpSums& sums) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  value = warp_sum(value);
-  if (lane == 0) sums[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
-  return warp_sum(lane < blockDim.x / kWarpSize ? sums[lane] : 0.0F);
-}
-
-__device__ float sum_of_squares(float4 x) { return fmaf(x.x, x.x, x.y * x.y) + fmaf(x.z, x.z, x.w * x.w); }
-
-__device__ float4 scaled(const Norm& op, float inverse, float4 x, float4 weight, float4 residual) {
-  const auto one = [&](float value, float w, float r) { return op.scale * fmaf(value * inverse, w, r); };
-  return {one(x.x, weight.x, residual.x), one(x.y, weight.y, residual.y), one(x.z, weight.z, residual.z),
-          one(x.w, weight.w, residual.w)};
 }
 
 template <bool kAligned>
@@ -107,6 +84,60 @@ __device__ void normalize(const Norm& op, WarpSums& sums) {
   }
 }
 
+// Does the sum for kQuads of the thread's runs of four columns, from `first` on, and leaves them in `sums` too.
+template <bool kAligned, int kQuads>
+__device__ void sum_results(const ExpertSum& sum, int first, float4 (&sums)[kQuads]) {
+  const int row = blockIdx.x;
+  const int width = sum.out.width;
+  const auto column = [&](int quad) { return first + static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; };
+  const ExpertChoice own = sum.choices[row * sum.top_k + min(static_cast<int>(threadIdx.x % kWarpSize), sum.top_k - 1)];
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    sums[i] = load_quad<kAligned>(sum.accumulate ? row_of<float>(sum.out, row) : nullptr, column(i), width, 0);
+  }
+  constexpr int kBatch = 2 * kQuads;
+#pragma unroll 1
+  for (int rank = 0; rank < sum.top_k; rank += kBatch) {
+    float4 results[kBatch][kQuads];
+    const auto load = [&](auto load_one) {
+#pragma unroll
+      for (int j = 0; j < kBatch; ++j) {
+        const int place = __shfl_sync(kAllLanes, own.place, rank + j);
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) results[j][i] = load_one(place, column(i) < width ? column(i) : 0);
+      }
+    };
+    if (sum.results.element == Element::kF32) {
+      load([&](int place, int at) { return *reinterpret_cast<const float4*>(row_of<float>(sum.results, place) + at); });
+    } else {
+      load([&](int place, int at) {
+        const uint2 pairs = *reinterpret_cast<const uint2*>(row_of<uint16_t>(sum.results, place) + at);
+        return float4{low_bf16(pairs.x), high_bf16(pairs.x), low_bf16(pairs.y), high_bf16(pairs.y)};
+      });
+    }
+#pragma unroll
+    for (int j = 0; j < kBatch && rank + j < sum.top_k; ++j) {
+      const float weight = __shfl_sync(kAllLanes, own.weight, rank + j);
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) {
+        const float4 result = results[j][i];
+        sums[i] = {fmaf(weight, result.x, sums[i].x), fmaf(weight, result.y, sums[i].y),
+                   fmaf(weight, result.z, sums[i].z), fmaf(weight, result.w, sums[i].w)};
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kQuads; ++i) {
+    if (column(i) >= width) sums[i] = {};
+    store_quad<kAligned>(sum.out, row, column(i), width, sums[i]);
+  }
+}
+
+__device__ void clear_counters(const ExpertSum& sum) {
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < sum.counter_count; i += gridDim.x * blockDim.x)
+    sum.counters[i] = 0;
+}
+
 // Lets the next kernel start, and asks for the weights while the last one ends.
 __device__ void begin_chain(const NormChain& chain) {
   release_next_kernel();
@@ -115,7 +146,6 @@ __device__ void begin_chain(const NormChain& chain) {
     const float* weight = row_of<float>(chain.ops[i].weight, 0);
     if (const int line = threadIdx.x * 8; weight != nullptr && line < chain.ops[i].group) prefetch_to_l2(weight + line);
   }
-  await_inputs();
 }
 
 // A block for each group of each row. Its size depends on the group's alone, and so does the order of the sum. A thread
@@ -125,45 +155,87 @@ template <bool kAligned>
 __global__ void __launch_bounds__(kMaxNormThreads, 4) norm_kernel(const __grid_constant__ NormChain chain) {
   __shared__ WarpSums sums[kMaxChain];
   begin_chain(chain);
+  await_inputs();
+  if (chain.sum.top_k > 0) {
+    clear_counters(chain.sum);
+    float4 quad[1];
+#pragma unroll 1
+    for (int first = 0; first < chain.sum.out.width; first += 4 * blockDim.x)
+      sum_results<kAligned>(chain.sum, first, quad);
+  }
 #pragma unroll 1
   for (int i = 0; i < chain.count; ++i) normalize<kAligned>(chain.ops[i], sums[i]);
 }
 
-// The same bits for groups that one round covers. Each norm waits for memory once at most, rather than twice.
-__global__ void __launch_bounds__(kMaxShortThreads, 4) short_norm_kernel(const __grid_constant__ NormChain chain) {
-  __shared__ WarpSums sums[kMaxChain];
-  begin_chain(chain);
-  const int row = blockIdx.x;
-  const int size = chain.ops[0].group;
-  const int first = blockIdx.y * size;
-  const auto column = [](int quad) { return static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; };
+// A thread's columns of a group that one round covers.
+struct Quads {
   float4 values[kNormQuads] = {};
-  float squares = 0;
-#pragma unroll 1
-  for (int link = 0; link < chain.count; ++link) {
-    const Norm& op = chain.ops[link];
-    const float* residual = op.residual.data == nullptr ? nullptr : row_of<float>(op.residual, row) + first;
-    float4 weights[kNormQuads];
-    float4 residuals[kNormQuads];
+
+  __device__ static int column(int quad) { return static_cast<int>(quad * blockDim.x + threadIdx.x) * 4; }
+
+  __device__ static Quads load(const Rows& rows, int row, int first, int size, float missing) {
+    const float* values = rows.data == nullptr ? nullptr : row_of<float>(rows, row) + first;
+    Quads quads;
 #pragma unroll
-    for (int i = 0; i < kNormQuads; ++i) {
-      if (chain.sources[link] == Source::kMemory) {
-        values[i] = load_quad<true>(row_of<float>(op.x, row) + first, column(i), size, 0);
-      }
-      weights[i] = load_quad<true>(row_of<float>(op.weight, 0), column(i), size, 1);
-      residuals[i] = load_quad<true>(residual, column(i), size, 0);
-    }
-    if (chain.sources[link] != Source::kLastInput) {
-      squares = 0;
-      for (const float4& quad : values) squares += sum_of_squares(quad);
-      squares = block_sum(squares, sums[link]);
+    for (int i = 0; i < kNormQuads; ++i) quads.values[i] = load_quad<true>(values, column(i), size, missing);
+    return quads;
+  }
+};
+
+// The same bits for groups that one round covers. Operands are asked for ahead of their norm or stay in registers, so
+// that a chain waits for memory hardly longer than one norm does. A chain's launch bounds name more threads than it
+// runs, which keeps it to 72 registers and lets it start beside the experts.
+template <int kLinks, bool kSums>
+__global__ void __launch_bounds__(kLinks == 1 ? kMaxShortThreads : 448, kLinks == 1 ? 4 : 2)
+    short_norm_kernel(const __grid_constant__ NormChain chain) {
+  constexpr int kAhead = kSums ? 1 : 2;  // As many as there are registers for.
+  __shared__ WarpSums sums[kLinks];
+  const int row = blockIdx.x;
+  const int size = kSums ? chain.sum.out.width : chain.ops[0].group;
+  const int first = blockIdx.y * size;
+  const auto load = [&](const Rows& rows) { return Quads::load(rows, row, first, size, 0); };
+  Quads weights[kLinks];
+  const auto load_weights = [&](int link) {
+    if (link < kLinks) weights[link] = Quads::load(chain.ops[link].weight, 0, 0, size, 1);
+  };
+  begin_chain(chain);
+  Quads summed;
+  if constexpr (kSums) {
+    await_inputs();
+    sum_results<true>(chain.sum, 0, summed.values);
+    clear_counters(chain.sum);
+  }
+#pragma unroll
+  for (int link = 0; link < kAhead; ++link) load_weights(link);
+  if constexpr (!kSums) await_inputs();
+  const Quads first_held = load(kLinks == 1 ? chain.ops[0].x : chain.first_held);
+  const Quads second_held = load(kLinks == 1 ? chain.ops[0].residual : chain.second_held);
+  Quads x;
+  Quads output;
+  float squares = 0;
+#pragma unroll
+  for (int link = 0; link < kLinks; ++link) {
+    if (link >= chain.count) return;
+    const Norm& op = chain.ops[link];
+    const auto find = [&](Source source, const Rows& rows) {
+      if (source == Source::kFirstHeld) return first_held;
+      if (source == Source::kSecondHeld) return second_held;
+      if (kSums && source == Source::kSum) return summed;
+      if (link > 0 && source == Source::kLastOutput) return output;
+      return link > 0 ? load(rows) : Quads{};
+    };
+    load_weights(link + kAhead);
+    if (link == 0 || chain.x_sources[link] != Source::kLastInput) {
+      x = kLinks == 1 ? first_held : find(chain.x_sources[link], op.x);
+      squares = block_sum(sum_of_squares(x.values[0]) + sum_of_squares(x.values[1]), sums[link]);
     }
     const float inverse = rsqrtf(squares / size + op.epsilon);
+    output = kLinks == 1 ? second_held : find(chain.residual_sources[link], op.residual);
 #pragma unroll
     for (int i = 0; i < kNormQuads; ++i) {
-      const float4 result = scaled(op, inverse, values[i], weights[i], residuals[i]);
-      store_quad<true>(op.out, row, first + column(i), first + size, result);
-      if (chain.sources[link + 1] == Source::kLastOutput && column(i) < size) values[i] = result;
+      float4& quad = output.values[i];
+      quad = Quads::column(i) < size ? scaled(op, inverse, x.values[i], weights[link].values[i], quad) : float4{};
+      store_quad<true>(op.out, row, first + Quads::column(i), first + size, quad);
     }
   }
 }
@@ -174,49 +246,114 @@ bool holds_aligned_quads(const Rows& rows) {
 
 const std::byte* end_of(const Rows& rows) { return rows.slice(rows.count - 1, 1).columns(rows.width, 0).data; }
 
-// Whether whatever the two share belongs to the same thread in both.
-bool same_or_apart(const Rows& a, const Rows& b) {
-  if (!a || !b || end_of(a) <= b.data || end_of(b) <= a.data) return true;
+bool apart(const Rows& a, const Rows& b) { return !a || !b || end_of(a) <= b.data || end_of(b) <= a.data; }
+
+bool same(const Rows& a, const Rows& b) {
   return a.data == b.data && a.count == b.count && a.width == b.width && a.stride == b.stride && a.element == b.element;
 }
+
+// Whether whatever the two share belongs to the same thread in both.
+bool same_or_apart(const Rows& a, const Rows& b) { return apart(a, b) || same(a, b); }
 
 bool clear_of_output(const Norm& op, const Rows& out) {
   return std::ranges::all_of(std::array{op.x, op.weight, op.residual, op.out},
                              [&](const Rows& rows) { return same_or_apart(rows, out); });
 }
 
-bool can_extend(const NormChain& chain, const Norm& op) {
-  return chain.count < kMaxChain && std::ranges::all_of(std::span(chain.ops, chain.count), [&](const Norm& earlier) {
-           return earlier.x.count == op.x.count && earlier.x.width == op.x.width && earlier.group == op.group &&
-                  clear_of_output(op, earlier.out) && clear_of_output(earlier, op.out);
-         });
+bool is_aligned(const Norm& op) {
+  return op.group % 4 == 0 &&
+         std::ranges::all_of(std::array{op.x, op.weight, op.residual, op.out}, holds_aligned_quads);
 }
 
-// Rows of one chain that start at one address are the same rows.
-Source source_after(const Norm& last, const Norm& op) {
-  if (op.x.data == last.out.data) return Source::kLastOutput;
-  return op.x.data == last.x.data && op.x.stride == last.x.stride ? Source::kLastInput : Source::kMemory;
+// A norm that touches the same memory with the same threads.
+Norm as_norm(const ExpertSum& sum) { return {.x = sum.out, .out = sum.out, .group = sum.out.width}; }
+
+bool can_extend(const NormChain& chain, const Norm& op) {
+  const auto can_follow = [&](const Norm& earlier) {
+    return earlier.x.count == op.x.count && earlier.x.width == op.x.width && earlier.group == op.group &&
+           clear_of_output(op, earlier.out) && clear_of_output(earlier, op.out) && apart(op.weight, earlier.out);
+  };
+  return chain.count < kMaxChain && chain.aligned == is_aligned(op) &&
+         (chain.sum.top_k == 0 || can_follow(as_norm(chain.sum))) &&
+         std::ranges::all_of(std::span(chain.ops, chain.count), can_follow);
+}
+
+// Where the chain's next norm finds `rows`. They are held if nothing in the chain writes them and there is room.
+Source find_source(NormChain& chain, const Rows& rows) {
+  if (!rows) return Source::kMemory;
+  for (int link = chain.count - 1; link >= 0; --link) {
+    if (same(rows, chain.ops[link].out)) return link == chain.count - 1 ? Source::kLastOutput : Source::kMemory;
+  }
+  if (same(rows, chain.sum.out)) return Source::kSum;
+  if (!chain.first_held) chain.first_held = rows;
+  if (same(rows, chain.first_held)) return Source::kFirstHeld;
+  if (!chain.second_held) chain.second_held = rows;
+  return same(rows, chain.second_held) ? Source::kSecondHeld : Source::kMemory;
+}
+
+void extend(NormChain& chain, const Norm& op) {
+  const Norm* last = chain.count > 0 ? &chain.ops[chain.count - 1] : nullptr;
+  const bool same_input = last != nullptr && same(op.x, last->x) && !same(op.x, last->out);
+  chain.x_sources[chain.count] = same_input ? Source::kLastInput : find_source(chain, op.x);
+  chain.residual_sources[chain.count] = find_source(chain, op.residual);
+  chain.ops[chain.count++] = op;
+}
+
+using NormKernel = void (*)(NormChain);
+
+// The chain that the last launch runs, if it is one.
+std::optional<NormChain> last_chain(Queue& queue) {
+  for (const NormKernel kernel :
+       std::initializer_list<NormKernel>{short_norm_kernel<1, false>, short_norm_kernel<kMaxChain, false>,
+                                         short_norm_kernel<kMaxChain, true>, norm_kernel<true>, norm_kernel<false>}) {
+    if (std::optional<NormChain> chain = queue.recorded().last_argument(kernel)) return chain;
+  }
+  return std::nullopt;
+}
+
+void launch(Queue& queue, const NormChain& chain) {
+  const bool sums = chain.sum.top_k > 0;
+  const Norm shape = sums ? as_norm(chain.sum) : chain.ops[0];
+  const int threads = norm_threads(shape.group);
+  const NormKernel kernel = !chain.aligned               ? norm_kernel<false>
+                            : threads > kMaxShortThreads ? norm_kernel<true>
+                            : sums                       ? short_norm_kernel<kMaxChain, true>
+                            : chain.count > 1            ? short_norm_kernel<kMaxChain, false>
+                                                         : short_norm_kernel<1, false>;
+  queue.launch(sums ? "experts sum and norm" : "norm", kernel, dim3(shape.x.count, shape.x.width / shape.group),
+               threads, 0, chain);
 }
 
 }  // namespace
+
+void sum_experts(Queue& queue, const ExpertSum& sum) {
+  launch(queue, {.sum = sum, .aligned = is_aligned(as_norm(sum))});
+}
 
 void norm(Queue& queue, const Norm& op) {
   if (op.x.count == 0) return;
   Norm grouped = op;
   if (grouped.group == 0) grouped.group = op.x.width;
-  const bool aligned = grouped.group % 4 == 0 && holds_aligned_quads(op.x) && holds_aligned_quads(op.weight) &&
-                       holds_aligned_quads(op.residual) && holds_aligned_quads(op.out);
-  const int threads = std::min(round_up(ceil_div(grouped.group, 4 * kNormQuads), kWarpSize), kMaxNormThreads);
-  void (*const kernel)(NormChain) = !aligned                     ? norm_kernel<false>
-                                    : threads > kMaxShortThreads ? norm_kernel<true>
-                                                                 : short_norm_kernel;
-  if (auto chain = queue.recorded().last_argument(kernel); chain && can_extend(*chain, grouped)) {
-    chain->sources[chain->count] = source_after(chain->ops[chain->count - 1], grouped);
-    chain->ops[chain->count++] = grouped;
-    return queue.recorded().replace_last_argument(*chain);
+  std::optional<NormChain> chain = last_chain(queue);
+  if (chain && can_extend(*chain, grouped)) {
+    queue.recorded().remove_last();
+  } else {
+    chain = NormChain{.aligned = is_aligned(grouped)};
   }
-  queue.launch("norm", kernel, dim3(op.x.count, op.x.width / grouped.group), threads, 0,
-               {.count = 1, .ops = {grouped}});
+  extend(*chain, grouped);
+  launch(queue, *chain);
+}
+
+std::optional<Norm> take_last_norm(Queue& queue, const Rows& x, const Rows& matmul_out) {
+  const std::optional<NormChain> chain = last_chain(queue);
+  if (!chain || !chain->aligned || chain->count > 1 || chain->sum.top_k > 0) return std::nullopt;
+  const Norm& op = chain->ops[0];
+  if (!same(op.out, x) || op.residual || op.group != x.width || op.group > 4 * kNormQuads * kMaxNormThreads ||
+      !apart(op.x, op.out) || !apart(op.x, matmul_out)) {
+    return std::nullopt;
+  }
+  queue.recorded().remove_last();
+  return op;
 }
 
 }  // namespace stretto::cuda
