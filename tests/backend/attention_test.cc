@@ -387,7 +387,7 @@ TEST_P(AttentionBitsTest, PlainDecodingHasTheBitsOfAPrefill) {
   }
 }
 
-// Keys grow by less than the softmax's slack and by far more, within a chunk and across several.
+// Logits grow slowly or fast, within a chunk and across several.
 TEST_P(AttentionTest, LogitsMayRiseSteeply) {
   constexpr int kLength = 400;
   for (const float slope : {0.0625F, 0.125F, 1.0F}) {

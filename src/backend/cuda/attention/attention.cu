@@ -73,7 +73,6 @@ void attention(Queue& queue, const Attention& op) {
                            .partials = partials,
                            .folded = tiling.folds_in_memory() ? workspace.take<float>(query_values) : nullptr,
                            .out = op.out,
-                           .fused = plan.fused,
                            .slots = plan.slots,
                            .op = op};
   if (!plan.fused) prepare_heads(queue, op, queries);

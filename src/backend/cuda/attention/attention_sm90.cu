@@ -116,12 +116,12 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
   const int kv_head = blockIdx.x / L::kSlices % work.kv_heads;
   const AttentionItem item = work.items[blockIdx.x / L::kSlices / work.kv_heads];
   if (item.queries == 0) return;
-  const uint32_t queries = __shfl_sync(kAllLanes, shared_address(shared), 0);
+  const uint32_t queries = shared_address(shared);
   KvStream<L> stream(work, item, kv_head, slice * L::kSliceSize, queries + L::bytes(L::kSize));
   QueryWarp<L> warp(work, item, kv_head, threadIdx.x / kWarpSize * 16, slice);
   stream.prefetch();
 
-  if (work.fused) {
+  if constexpr (L::kFused) {
     prepare_own_heads(work, item, kv_head, shared, stream);
   } else {
     await_inputs();
@@ -135,14 +135,13 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
     __syncthreads();
     return address;
   };
-  const bool has_queries = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize * 16, 0) < item.queries;
   // The next copies are requested while the tensor cores work.
   const auto step = [&](int first_key) {
     start_logits<L::kSize>(warp, queries, next(kKeys));
     stream.refill(kKeys);
     await_wgmma();
     pin(warp.logits);
-    if (has_queries) warp.weigh(first_key);
+    warp.weigh(first_key);
     pin(warp.weights);
     start_sums(warp, next(kValues));
     stream.refill(kValues);
@@ -150,7 +149,9 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
     pin(warp.chunk_sums);
   };
   warp.run(step, [] {});
-  if (item.folds_from >= 0) fold_sent_partials<L>(work, item, kv_head, slice);
+  if constexpr (L::kFused) {
+    if (item.folds_from >= 0) fold_sent_partials<L>(work, item, kv_head, slice);
+  }
 #endif
 }
 
@@ -167,9 +168,17 @@ struct Layout : PanelLayout<kTiling, kFp8> {
   static auto kernel() { return attend_kernel<Layout>; }
 };
 
+template <int kTiling, bool kFp8>
+struct FusedLayout : Layout<kTiling, kFp8> {
+  static constexpr bool kFused = true;
+
+  static auto kernel() { return attend_kernel<FusedLayout>; }
+};
+
 }  // namespace
 
 void attend_sm90(Queue& queue, const AttentionPlan& plan, const AttentionWork& work) {
+  if (plan.fused) return launch_tiling<FusedLayout, AttentionKernel::kSm90>(queue, plan, work);
   launch_tiling<Layout, AttentionKernel::kSm90>(queue, plan, work);
 }
 

@@ -6,8 +6,8 @@
 namespace stretto::cuda {
 
 // Has the copying threads start to copy kSize dimensions of kRows rows of padded heads. Rows outside [lo, hi) arrive as
-// zeros; kWhole promises that there are none.
-template <class L, int kRows, int kSize, bool kWhole = false>
+// zeros.
+template <class L, int kRows, int kSize>
 __device__ __forceinline__ void copy_heads(uint32_t to, const void* from, int lo, int hi, uint64_t policy) {
   constexpr int kRowPieces = kSize / 8;
   const unsigned first_row = threadIdx.x / kRowPieces;
@@ -15,7 +15,7 @@ __device__ __forceinline__ void copy_heads(uint32_t to, const void* from, int lo
   const uint4* first = static_cast<const uint4*>(from) + first_row * (L::kSize / 8) + piece;
 #pragma unroll
   for (int row = 0; row < kRows; row += L::kCopyThreads / kRowPieces) {
-    const bool wanted = kWhole || first_row + row - lo < static_cast<unsigned>(hi - lo);
+    const bool wanted = first_row + row - lo < static_cast<unsigned>(hi - lo);
     // Layouts repeat every 8 rows, which leaves few addresses to keep in registers.
     const uint32_t place = L::offset(kSize, first_row + row % 8, piece) + L::offset(kSize, row / 8 * 8, 0);
     copy_async(to + place, first + row * (L::kSize / 8), wanted ? 16 : 0, policy);
@@ -44,7 +44,6 @@ class KvStream {
                              (item.outcome == Outcome::kPartialPerChunk || item.queries < L::kTileQueries))),
         lo_(item.lo),
         hi_(item.hi),
-        plain_end_(item.path_count > 0 ? min(item.hi, item.path_base) : item.hi),
         ring_(ring),
         key_(item.lo / L::kStepKeys * L::kStepKeys) {
     look_up_pages();
@@ -204,31 +203,21 @@ class KvStream {
   }
 
   // Copies the keys from `first` on, which lie in their own slots of `plane`.
-  template <int kSize, bool kWhole>
+  template <int kSize>
   __device__ void copy_page(uint32_t to, int first, const std::byte* plane, int first_dimension) const {
     if constexpr (L::kFp8) {
 #pragma unroll
       for (int rows_done = 0; rows_done < kPageSlots; rows_done += Fp8Part<kSize>::kRowsAtOnce) {
         const int slot = rows_done + Fp8Part<kSize>::row();
-        copy_codes<kSize>(to, rows_done, plane, slot, first_dimension,
-                          kWhole || (first + slot >= lo_ && first + slot < hi_));
+        copy_codes<kSize>(to, rows_done, plane, slot, first_dimension, first + slot >= lo_ && first + slot < hi_);
       }
     } else {
-      copy_heads<L, kPageSlots, kSize, kWhole>(to, plane + 2 * first_dimension, lo_ - first, hi_ - first, policy_);
+      copy_heads<L, kPageSlots, kSize>(to, plane + 2 * first_dimension, lo_ - first, hi_ - first, policy_);
     }
   }
 
   template <int kSize>
   __device__ void copy_step(uint32_t to, int plane_offset, int first_dimension) const {
-    // Most steps lie wholly within the item, and their copies need no tests.
-    if (key_ >= lo_ && key_ + L::kStepKeys <= plain_end_) {
-#pragma unroll
-      for (int i = 0; i < kStepPages; ++i) {
-        copy_page<kSize, true>(to + L::offset(kSize, i * kPageSlots, 0), 0, pages_[i] + offset_ + plane_offset,
-                               first_dimension);
-      }
-      return;
-    }
 #pragma unroll
     for (int i = 0; i < kStepPages; ++i) {
       const int first = key_ + i * kPageSlots;
@@ -236,7 +225,7 @@ class KvStream {
       if (item_.path_count > 0 && first + kPageSlots > item_.path_base && first < hi_) {
         gather_page<kSize>(page, first, plane_offset, first_dimension);
       } else {
-        copy_page<kSize, false>(page, first, pages_[i] + offset_ + plane_offset, first_dimension);
+        copy_page<kSize>(page, first, pages_[i] + offset_ + plane_offset, first_dimension);
       }
     }
   }
@@ -248,7 +237,6 @@ class KvStream {
   uint64_t policy_;
   int lo_;
   int hi_;
-  int plain_end_;  // Of the keys that lie in their own slots.
   uint32_t ring_;
   int key_;  // Of the next request.
   int turn_ = 0;

@@ -93,7 +93,7 @@ struct KvSlot {
 // short contexts need many of them to fill the GPU, and long ones would spend their bandwidth on partials.
 constexpr int chunk_keys(int key) {
   const int octave = std::bit_width(static_cast<unsigned>(key));
-  return 1 << (octave <= 11 ? 7 : octave / 2 + 3);
+  return 1 << std::max(7, octave / 2 + 3);
 }
 
 constexpr int chunk_start(int key) { return key & -chunk_keys(key); }

@@ -139,8 +139,7 @@ __global__ void __launch_bounds__(L::kThreads, 1) attend_kernel(const __grid_con
   const int kv_head = blockIdx.x % work.kv_heads;
   const AttentionItem item = work.items[blockIdx.x / work.kv_heads];
   if (item.queries == 0) return;
-  // The shuffle keeps the compiler from asking for the address anew in each step, which is slow.
-  const Ring<L> ring{__shfl_sync(kAllLanes, shared_address(shared), 0)};
+  const Ring<L> ring{shared_address(shared)};
   const int multipliers = L::kSlices > 1 || item.queries > kPanelSize ? 2 : 1;
   if (threadIdx.x < L::kStages) {
     init_barrier(ring.full(threadIdx.x), L::kCopyThreads);

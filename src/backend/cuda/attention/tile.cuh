@@ -16,10 +16,6 @@ namespace stretto::cuda {
 // The largest logit of no keys. It is finite, so that the difference of two is 0.
 inline constexpr float kNoLogit = -1e30F;
 
-// Weights are relative to a step's largest logit until a later one exceeds it by this much, so most steps need not
-// rescale the sums. Floating point is as precise for a weight of 2^kLogitSlack as for one of 1.
-inline constexpr float kLogitSlack = 8;
-
 struct AttentionWork {
   int heads;
   int kv_heads;
@@ -35,8 +31,7 @@ struct AttentionWork {
   float* partials;
   float* folded;  // A padded head for each query, if the tiling folds in memory.
   Rows out;
-  bool fused;  // If so the partials go as mail, and the next two take the place of `queries`.
-  const KvSlot* slots;
+  const KvSlot* slots;  // In a fused plan, this and `op` take the place of `queries`.
   Attention op;
 
   __device__ int row_of_query(int query) const { return query / (heads / kv_heads); }
@@ -88,7 +83,7 @@ struct TileShape {
   static constexpr int kTileQueries = kAttentionTilings[kTiling].tile_queries;
   static constexpr int kStepKeys = kAttentionTilings[kTiling].step_keys;
   static constexpr int kStages = kAttentionTilings[kTiling].stages;
-  static constexpr bool kMayFuse = kAttentionTilings[kTiling].kernel == AttentionKernel::kSm90;
+  static constexpr bool kFused = false;
   static constexpr bool kFoldsInMemory = kAttentionTilings[kTiling].folds_in_memory();
 };
 
@@ -199,22 +194,34 @@ class QueryWarp {
     const int end = first_key + L::kStepKeys;
     const bool in_turns = item_.turns(end) > 1;
     if (in_turns || first_key < max(lo_[0], lo_[1]) || end > min(hi_[0], hi_[1])) hide_unseen(first_key, in_turns);
-    const float largest[] = {largest_logit<0, kKeyGroups>(0), largest_logit<0, kKeyGroups>(1)};
-    if (__any_sync(kAllLanes, outgrows(largest[0], 0) || outgrows(largest[1], 1))) rescale(largest);
+    float shares[2];
 #pragma unroll
-    for (int group = 0; group < kKeyGroups; ++group) {
+    for (int half = 0; half < 2; ++half) {
+      float largest = chunk_[half].largest;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float even = exp2_fast(logits[group][2 * half] - chunk_[half].largest);
-        const float odd = exp2_fast(logits[group][2 * half + 1] - chunk_[half].largest);
-        chunk_[half].total += even + odd;
+      for (const auto& group : logits) largest = fmaxf(largest, fmaxf(group[2 * half], group[2 * half + 1]));
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+      shares[half] = exp2_fast(chunk_[half].largest - largest);
+      float total = chunk_[half].total * shares[half];
+#pragma unroll
+      for (int group = 0; group < kKeyGroups; ++group) {
+        const float even = exp2_fast(logits[group][2 * half] - largest);
+        const float odd = exp2_fast(logits[group][2 * half + 1] - largest);
+        total += even + odd;
         weights[group / 2][group % 2 * 2 + half] = pack_bf16(even, odd);
       }
+      chunk_[half] = {largest, total};
+    }
+#pragma unroll
+    for (auto& group : chunk_sums) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) group[i] *= shares[i / 2];
     }
   }
 
   float logits[kKeyGroups][4];
-  uint32_t weights[L::kStepKeys / 16][4] = {};
+  uint32_t weights[L::kStepKeys / 16][4];
   float chunk_sums[kValueGroups][4];
 
  private:
@@ -225,33 +232,6 @@ class QueryWarp {
 
   __device__ static float4 four_of(const Sums& sums, int group, int half) {
     return {sums[group][2 * half], sums[group][2 * half + 1], sums[group + 1][2 * half], sums[group + 1][2 * half + 1]};
-  }
-
-  // Of this lane's, by halving, which keeps the chain of dependent instructions short.
-  template <int kFirst, int kGroups>
-  __device__ __forceinline__ float largest_logit(int half) const {
-    if constexpr (kGroups == 1) {
-      return fmaxf(logits[kFirst][2 * half], logits[kFirst][2 * half + 1]);
-    } else {
-      return fmaxf(largest_logit<kFirst, kGroups / 2>(half), largest_logit<kFirst + kGroups / 2, kGroups / 2>(half));
-    }
-  }
-
-  __device__ bool outgrows(float logit, int half) const { return logit - chunk_[half].largest > kLogitSlack; }
-
-  // A query whose logits are within the slack is multiplied by exactly 1, so it does not matter which other query of
-  // the warp asked for this.
-  __device__ __forceinline__ void rescale(const float (&lane_largest)[2]) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float largest = fmaxf(lane_largest[half], __shfl_xor_sync(kAllLanes, lane_largest[half], 1));
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-      if (!outgrows(largest, half)) largest = chunk_[half].largest;
-      const float share = exp2_fast(chunk_[half].largest - largest);
-      chunk_[half] = {largest, chunk_[half].total * share};
-#pragma unroll
-      for (auto& group : chunk_sums) group[2 * half] *= share, group[2 * half + 1] *= share;
-    }
   }
 
   __device__ void hide_unseen(int first_key, bool in_turns) {
@@ -324,15 +304,15 @@ class QueryWarp {
     for (int half = 0; half < 2; ++half) {
       if (index_in_tile(half) >= item_.queries) continue;
       float* to = work_.partial(partial_ + index_in_tile(half) * item_.partial_stride, kv_head_);
-      if (L::kMayFuse && work_.fused) {
+      if constexpr (L::kFused) {
         send_partial(to, sums, half, states[half]);
-        continue;
-      }
+      } else {
 #pragma unroll
-      for (int group = 0; group < kValueGroups; group += 2) {
-        reinterpret_cast<float4*>(to + first_dimension_ + group * 8)[lane() % 4] = four_of(sums, group, half);
+        for (int group = 0; group < kValueGroups; group += 2) {
+          reinterpret_cast<float4*>(to + first_dimension_ + group * 8)[lane() % 4] = four_of(sums, group, half);
+        }
+        if (first_dimension_ == 0) reinterpret_cast<SoftmaxState*>(to + L::kSize)[lane() % 4] = states[half];
       }
-      if (first_dimension_ == 0) reinterpret_cast<SoftmaxState*>(to + L::kSize)[lane() % 4] = states[half];
     }
     ++partial_;
   }
