@@ -12,7 +12,11 @@ namespace stretto::cuda {
 
 // A thread's part of a tile. [j][i] is weight row 2 * (thread / 4) + i / 2 with row 8 * j + 2 * (thread % 4) + i % 2.
 template <int kRows>
-using Sums = float[kRows / 8][4];
+struct SumsOf {
+  using Type = float[kRows / 8][4];  // CUDA 12.0's compiler crashes on an alias template with this bound.
+};
+template <int kRows>
+using Sums = typename SumsOf<kRows>::Type;
 
 // A barrier that leaves out any warps that only copy.
 __device__ __forceinline__ void sync_tile_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kTileThreads) : "memory"); }
