@@ -375,6 +375,7 @@ TEST_P(AttentionBitsTest, PlainDecodingHasTheBitsOfAPrefill) {
     }
     for (int step = 0; step < kSteps; ++step) {
       std::vector<Piece> pieces;
+      pieces.reserve(sequences.size());
       for (const Sequence& sequence : sequences) {
         pieces.push_back({&sequence, static_cast<int>(sequence.rows.size()) - kSteps + step, 1});
       }
@@ -396,7 +397,8 @@ TEST_P(AttentionTest, LogitsMayRiseSteeply) {
     Floats keys(kLength, 64);
     for (int row = 0; row < kLength; ++row) {
       queries(row, 0) = row % 3 == 0 ? -1 : 1;
-      keys(row, 0) = slope * static_cast<float>(row / 2);
+      const int pair = row / 2;
+      keys(row, 0) = slope * static_cast<float>(pair);
     }
     sequence.inputs.q = upload(queries);
     sequence.inputs.k = upload(keys);
