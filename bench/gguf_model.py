@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Stretto and llama.cpp on the same GGUF files: token ids, perplexity, decoding speed and memory, on the CPU.
 
-Both read the start of the Apache licence. The peer needs requirements/bench.txt.
+Both read the start of a text. The peer needs requirements/bench.txt.
 """
 
 import argparse
@@ -65,8 +65,11 @@ def main() -> None:
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the folder that holds stretto")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for both engines")
+    parser.add_argument(
+        "--text", type=Path, default=ROOT / "docs" / "architecture.md", help="one that is new to the model"
+    )
     arguments = parser.parse_args()
-    text = " ".join((ROOT / "LICENSE").read_text().split())[:3500]
+    text = " ".join(arguments.text.read_text().split())[:3500]
     headings = ["File", "Equal ids", "Perplexity", "llama.cpp's", "ms a token", "llama.cpp's", "Peak memory, in files"]
     sys.stdout.write(table("GGUF", headings, [compare(arguments, file, text) for file in arguments.files]))
 
