@@ -40,7 +40,10 @@ endif()
 
 set(licenses share/licenses/stretto)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${licenses})
-install(FILES ${PROJECT_SOURCE_DIR}/apps/server/page/NOTICES DESTINATION ${licenses}/page)
+foreach(library IN ITEMS marked prismjs)
+  FetchContent_GetProperties(${library})
+  install(FILES ${${library}_SOURCE_DIR}/usr/share/doc/node-${library}/copyright DESTINATION ${licenses}/${library})
+endforeach()
 FetchContent_GetProperties(xgrammar)
 install(FILES ${xgrammar_SOURCE_DIR}/LICENSE ${xgrammar_SOURCE_DIR}/NOTICE DESTINATION ${licenses}/xgrammar)
 # XGrammar includes DLPack, and picojson, whose licence is the top of its header.

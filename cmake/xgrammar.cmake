@@ -1,10 +1,14 @@
 # XGrammar's C++ library, as the target xgrammar. Its wheels hold no headers, so it is built from its source package.
 # For a build without a network, unpack that package and set FETCHCONTENT_SOURCE_DIR_XGRAMMAR.
 
-include(${CMAKE_CURRENT_LIST_DIR}/pypi.cmake)
-stretto_fetch_package(xgrammar
-  03/0f/29f521535729be740779c2c98b630ef6607cf28be9b669895dd2b821ff63/xgrammar-0.2.8.tar.gz
-  8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80)
+include(FetchContent)
+set(folder 03/0f/29f521535729be740779c2c98b630ef6607cf28be9b669895dd2b821ff63)
+FetchContent_Declare(xgrammar
+  URL https://files.pythonhosted.org/packages/${folder}/xgrammar-0.2.8.tar.gz
+  URL_HASH SHA256=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
+  DOWNLOAD_EXTRACT_TIMESTAMP ON
+  SOURCE_SUBDIR none)  # No such folder exists, which leaves the package's own build out.
+FetchContent_MakeAvailable(xgrammar)
 
 # Only what parses EBNF and makes automata of it, and in one translation unit, since most of the time goes into headers.
 # src/grammar/matching/graph.cc takes the library's log.

@@ -173,6 +173,17 @@ def test_markdown_and_code(page, scripted, scheme):
         assert {selector: page.texts(f".answer {selector}") for selector in expected} == expected
 
 
+def test_markdown_keeps_special_characters(page, scripted):
+    recipe, address = "all:\n\techo '&lt;' && true", "https://example.invalid/?a=1&b=2"
+    blocks = "".join(f"\n\n```{language}\n{recipe}\n```" for language in ("makefile", "", "constructor"))
+    with scripted(f'1 < 2 &amp; "it\'s" \\< `&lt; <` {address}{blocks}') as server:
+        page.open(server)
+        page.ask("Hi")
+        assert page.texts(".answer p") == [f'1 < 2 &amp; "it\'s" < &lt; < {address}']
+        assert page.run("all('.answer a').map((link) => link.href)") == [address]
+        assert page.texts(".answer pre") == [recipe] * 3
+
+
 def test_markdown_loads_nothing_and_runs_nothing(page, scripted):
     script = "[press](javascript:document.title=1)"
     with socket.create_server(("127.0.0.1", 0)) as other_site:

@@ -1,28 +1,42 @@
-// A model's Markdown as elements. marked and highlight.js only parse: the elements are made here from their tokens,
+// A model's Markdown as elements. marked and Prism only parse: the elements are made here from their tokens,
 // so no string ever becomes markup. Each text node knows its place in the source, which is how the tokens of one pass
 // are marked and a selection is traced back to tokens.
 
 import { copyButton, element } from "./dom.js";
-import highlighter from "./highlight.js";
-import { Marked } from "./marked.js";
+import { Lexer, Tokenizer } from "./marked.js";
+import Prism from "./prism.js";
 
-// Tokenizers that never match leave HTML as ordinary text.
-const parser = new Marked({ tokenizer: { html() {}, tag() {} } });
+// Rules that never match leave HTML as ordinary text.
+class TokenizerWithoutHtml extends Tokenizer {
+  html() {}
+  tag() {}
+}
 
 const SAFE_LINK = /^(https?|mailto):/i;
 const CONTAINERS = { paragraph: "p", blockquote: "blockquote", strong: "strong", em: "em", del: "del" };
 // The elements that a draft may continue.
 const OPEN_ENDED = "p, ul, ol, li, blockquote, h1, h2, h3, h4, h5, h6, figure.unfinished, pre, pre > code";
+const ENTITIES = { "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&#39;": "'" };
+// marked turns the tabs that begin a line into spaces, even in code, so there a noncharacter stands in for them.
+const FENCED_CODE = /^ *(`{3,}|~{3,}).*\n[^]*?(?:^ *\1|(?![^]))/gm;
+const HIDDEN_TAB = "\ufdd0";
+// Names that models use and Prism lacks.
+const LANGUAGES = { "c++": "cpp", "c#": "csharp", console: "shell-session", golang: "go", rs: "rust", zsh: "bash" };
 
 const offsets = new WeakMap(); // From a text node to its offset in the source.
 
 function parse(source) {
   try {
-    return parser.lexer(source);
+    return Lexer.lex(source, { gfm: true, tokenizer: new TokenizerWithoutHtml() });
   } catch {
-    return [{ type: "paragraph", raw: source, text: source }]; // It nests too deeply for the stack.
+    // It nests too deeply for the stack.
+    return [{ type: "paragraph", raw: source, tokens: [{ type: "text", raw: source }] }];
   }
 }
+
+// marked escapes a token's text for HTML.
+const unescaped = (text) => text.replace(/&(amp|lt|gt|quot|#39);/g, (entity) => ENTITIES[entity]);
+const withTabs = (text) => text.replaceAll(HIDDEN_TAB, "\t");
 
 // Makes the elements of one top-level block. marked gives no positions, but the text of its tokens comes in the order
 // of the source, less indentation and markers, so each line is looked for after the one before.
@@ -33,7 +47,7 @@ class BlockBuilder {
   #cursor = 0;
 
   constructor(source, start, bursts) {
-    this.#source = source;
+    this.#source = withTabs(source);
     this.#start = start;
     this.#bursts = bursts.filter((burst) => burst.end > start && burst.start < start + source.length);
   }
@@ -48,8 +62,10 @@ class BlockBuilder {
         return [element(token.type, {})];
       case "heading":
         return [element(`h${token.depth}`, {}, ...this.#children(token))];
+      case "escape":
+        return this.#text(token.raw.slice(1));
       case "codespan":
-        return [element("code", {}, ...this.#text(token.text))];
+        return [element("code", {}, ...this.#text(unescaped(token.text)))];
       case "code":
         return [this.#code(token)];
       case "list":
@@ -66,8 +82,8 @@ class BlockBuilder {
     }
   }
 
-  #children({ tokens, text }) {
-    return tokens ? tokens.flatMap((token) => this.build(token)) : this.#text(text);
+  #children({ tokens, raw }) {
+    return tokens ? tokens.flatMap((token) => this.build(token)) : this.#text(raw);
   }
 
   // Moves the cursor past `text`, and gives the place where that begins, or -1.
@@ -78,7 +94,7 @@ class BlockBuilder {
   }
 
   #text(text) {
-    return text.split(/(?<=\n)/).flatMap((line) => {
+    return withTabs(text).split(/(?<=\n)/).flatMap((line) => {
       const at = this.#pass(line);
       return at < 0 ? [line] : this.#marked(line, this.#start + at);
     });
@@ -110,10 +126,14 @@ class BlockBuilder {
     this.#pass(token.raw);
     const after = this.#cursor;
     this.#cursor = before;
-    const safe = SAFE_LINK.test(token.href);
-    const children = safe && token.text ? this.#children(token) : this.#text(token.raw);
+    const href = unescaped(token.href);
+    const safe = SAFE_LINK.test(href);
+    let children;
+    if (!safe || !token.text) children = this.#text(token.raw);
+    else if (token.raw.startsWith("[")) children = this.#children(token);
+    else children = this.#text(unescaped(token.text)); // An image's description, or a bare address.
     this.#cursor = Math.max(this.#cursor, after);
-    const properties = { href: token.href, title: token.href, target: "_blank", rel: "noopener noreferrer" };
+    const properties = { href, title: href, target: "_blank", rel: "noopener noreferrer" };
     return safe ? [element("a", properties, ...children)] : children;
   }
 
@@ -139,24 +159,21 @@ class BlockBuilder {
     const fenced = codeBlockStyle !== "indented";
     if (fenced) this.#pass(raw.trimStart().split(/(?<=\n)/, 1)[0]);
     const [language] = lang.split(/\s/, 1);
-    const open = [element("code", {})];
-    const addText = (piece) => open.at(-1).append(...this.#text(piece));
-    if (highlighter.getLanguage(language)) {
-      highlighter.highlight(text, { language, ignoreIllegals: true })._emitter.walk({
-        addText,
-        openNode({ scope = "" }) {
-          const span = element("span", { className: `code-${scope.split(".", 1)[0]}` });
-          open.at(-1).append(span);
-          open.push(span);
-        },
-        closeNode: () => open.pop(),
-      });
-    } else {
-      addText(text);
-    }
-    const caption = element("figcaption", {}, element("span", {}, language), copyButton(() => text));
+    const name = language.toLowerCase();
+    const grammar = Prism.languages[LANGUAGES[name] ?? name];
+    const code = withTabs(text);
+    const nodes = this.#highlighted(typeof grammar === "object" ? Prism.tokenize(code, grammar) : code);
+    const caption = element("figcaption", {}, element("span", {}, language), copyButton(() => code));
     const className = fenced && /\n\s*(```|~~~)[`~]*\s*$/.test(raw) ? "" : "unfinished";
-    return element("figure", { className }, caption, element("pre", {}, open[0]));
+    return element("figure", { className }, caption, element("pre", {}, element("code", {}, ...nodes)));
+  }
+
+  // `content` is a string, one of Prism's tokens, or a list of both.
+  #highlighted(content) {
+    if (typeof content === "string") return this.#text(content);
+    if (Array.isArray(content)) return content.flatMap((part) => this.#highlighted(part));
+    const className = [content.type, content.alias ?? []].flat().map((kind) => `code-${kind}`).join(" ");
+    return [element("span", { className }, ...this.#highlighted(content.content))];
   }
 }
 
@@ -173,7 +190,10 @@ export class Prose {
   // Blocks that are as they were stay on the page, and so keep their selection and how far they are scrolled.
   show(text, bursts, draft) {
     this.#draft.remove();
-    const source = text.replaceAll("\r\n", " \n").replaceAll("\r", "\n"); // As marked would, but at the same length.
+    const source = text
+      .replaceAll("\r\n", " \n") // As marked would, but at the same length.
+      .replaceAll("\r", "\n")
+      .replace(FENCED_CODE, (block) => block.replaceAll("\t", HIDDEN_TAB));
     const tokens = parse(source);
     let cursor = 0;
     let kept = 0;
