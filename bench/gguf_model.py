@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from harness import ROOT, Cell, stretto_bench, table
-from llama_peer import Model
+from llama_peer import Model, add_threads_flag
 
 CONTEXT = 128  # Tokens before the pass that is timed.
 TURNS, REPEATS = 2, 10
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="the folder that holds stretto")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for both engines")
+    add_threads_flag(parser)
     parser.add_argument(
         "--text", type=Path, default=ROOT / "docs" / "architecture.md", help="one that is new to the model"
     )

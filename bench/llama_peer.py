@@ -32,8 +32,12 @@ logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 llama.llama_backend_init()
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_threads_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for both engines")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_threads_flag(parser)
     parser.add_argument("--gguf", type=Path, help="the folder that keeps converted models (default: gguf in --build)")
 
 
