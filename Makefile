@@ -4,7 +4,7 @@
 # make test           builds and runs the tests
 # make sanitize       fuzzes the parsers briefly under ASan and UBSan, which needs Clang
 # make lint           checks format, style, types and the layers' order
-# make release-check  runs the slow tests, which need PyTorch and the Hub, and scripts/release/*
+# make release-check  runs the slow tests, which need PyTorch and the Hub, and scripts/release/*; CHECKS picks some
 # make clean          removes the build folders
 #
 # Each installs the libraries and Python packages that it needs, inside the build folder. To use libraries that are
@@ -67,14 +67,16 @@ lint: $(VENV)/lint/.ready configure-tests
 
 # The release files and pip's builds take their C++ objects from this build, through ccache, so all have the same flags.
 # The release files are compiled for every GPU, so without one at hand a single generation is enough here.
-release-check: export CMAKE_CXX_COMPILER_LAUNCHER = $(STRETTO_BUILD)/venv/release/bin/ccache
+CCACHE := $(or $(shell command -v ccache),$(STRETTO_BUILD)/venv/release/bin/ccache)
+release-check: export CMAKE_CXX_COMPILER_LAUNCHER = $(CCACHE)
+release-check: export CMAKE_CUDA_COMPILER_LAUNCHER = $(CCACHE)
 release-check: export CCACHE_BASEDIR = $(CURDIR)
 release-check: export CMAKE_ARGS = -DSTRETTO_WERROR=ON
 release-check: $(VENV)/release/.ready
 	@$(MAKE) everything CMAKE_FLAGS="$$CMAKE_ARGS -DSTRETTO_UNITY=OFF -DSTRETTO_CPU_TARGETS=default \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=$$CMAKE_CXX_COMPILER_LAUNCHER \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE) \
 	  $$(nvidia-smi >/dev/null 2>&1 || echo -DCMAKE_CUDA_ARCHITECTURES=90a-real) $(CMAKE_FLAGS)"
-	PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" JOBS=$(JOBS) scripts/release_check.sh
+	PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" JOBS=$(JOBS) scripts/release_check.sh $(CHECKS)
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-package

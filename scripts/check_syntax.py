@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -17,9 +18,10 @@ def main() -> int:
     parser.add_argument("--only", default="", help="a text that a file's path must hold")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_intermixed_args()
+    launcher = os.environ.get("CMAKE_CXX_COMPILER_LAUNCHER", "").split()  # The database leaves it out.
 
     def passes(entry: dict[str, str]) -> bool:
-        command = [*shlex.split(entry["command"]), "-fsyntax-only", *arguments.flags]
+        command = [*launcher, *shlex.split(entry["command"]), "-fsyntax-only", *arguments.flags]
         done = subprocess.run(command, cwd=entry["directory"], capture_output=True, text=True, check=False)
         print(done.stderr, end="", flush=True)
         return done.returncode == 0

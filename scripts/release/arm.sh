@@ -11,8 +11,8 @@ host=${CMAKE_PREFIX_PATH:-$build/deps}
 arm=$build/arm
 mkdir -p "$arm/emulated"
 
-# CLI11 and cpp-httplib are only headers, so the host's serve. Highway 1.3 is enough for NEON.
-sed -E '/- (cli11|cpp-httplib|gtest|zstd)/d; s/libhwy=.*/libhwy>=1.3/' environment.yml >"$arm/environment.yml"
+# CLI11 and cpp-httplib are only headers, so the host's serve. Older versions of Highway and giflib are enough here.
+sed -E '/- (cli11|cpp-httplib|gtest|zstd)/d; s/libhwy=.*/libhwy>=1.3/; s/giflib=.*/giflib>=5.2/' environment.yml >"$arm/environment.yml"
 CONDA_SUBDIR=linux-aarch64 python3 scripts/create_prefix.py "$arm/environment.yml" "$arm/deps"
 CMAKE_PREFIX_PATH='' cmake -S . -B "$arm" --toolchain cmake/aarch64.cmake -DCMAKE_PREFIX_PATH="$arm/deps" \
   -DCLI11_DIR="$host/share/cmake/CLI11" -DSTRETTO_HTTPLIB_INCLUDE="$host/include" -DSTRETTO_TESTS=OFF -DSTRETTO_UNITY=ON >/dev/null
