@@ -25,6 +25,7 @@ struct DeviceProperties {
   int mixed_prefill_rows = 0;        // The rows of prefill that a decoding pass takes on for a few times its own cost.
   int parallel = 0;                  // The decoding requests beyond which a pass gives hardly more tokens a second.
   double cache_share = 0;            // How much of the memory that is free after loading the KV cache may take.
+  bool asynchronous = false;         // Whether ops run while the host goes on, rather than on its threads.
   bool host_memory = false;          // Whether its buffers are the process's own memory.
   bool packs_codes_tightly = false;  // Whether it stores a quantized matrix in as few bits as its values allow.
 };

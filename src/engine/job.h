@@ -30,6 +30,9 @@ class Job : public Listener {
   // After each pass that it took part in.
   virtual void on_pass() {}
 
+  // Tells whoever waits for the job what its passes have added. This follows `on_pass` before the next pass ends.
+  virtual void wake_reader() noexcept {}
+
   // Called once. With no error and no finish reason, it was cancelled.
   virtual void on_end(const std::exception_ptr& error) = 0;
 

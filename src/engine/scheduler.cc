@@ -29,6 +29,7 @@ std::string device_failure(const std::exception_ptr& error) {
 Scheduler::Scheduler(LoadedModel& model, const SchedulerOptions& options)
     : options_(options),
       prefill_limits_{model.memory.prefill_rows, model.backend->properties().mixed_prefill_rows},
+      wakes_during_passes_(model.backend->properties().asynchronous),
       pool_(*model.backend, model.memory.cache_bytes),
       context_{*model.target, model.drafter.get(), pool_, costs_, options.prefix_cache ? &replies_ : nullptr},
       runner_(*model.backend),
@@ -120,11 +121,14 @@ bool Scheduler::run(Phase phase) {
   if (!plans_.empty()) {
     try {
       runner_.submit(plans_);
+      wake_readers();
       runner_.wait();
     } catch (...) {
       recover(planned_, std::current_exception());
       planned_.clear();
     }
+  } else if (phase == Phase::kTarget) {
+    wake_readers();
   }
   if (!planned_.empty() && !has_prefill) {
     const double seconds = seconds_between(started, Clock::now());
@@ -145,6 +149,7 @@ bool Scheduler::run(Phase phase) {
     end(*entry, nullptr);
   }
   remove_stopped();
+  if (!wakes_during_passes_) wake_readers();
   return !planned_.empty();
 }
 
@@ -203,6 +208,12 @@ void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase)
   }
 }
 
+// Waking a thread takes microseconds, which for hundreds of requests would leave a GPU idle for a tenth of its time. So
+// there it waits until the next pass has started.
+void Scheduler::wake_readers() {
+  for (const Running& entry : running_) entry.job->wake_reader();
+}
+
 // A request with a drafter reuses a prefix only as far as the drafter has read it too, and a finished request's drafter
 // may lag by some pages.
 void Scheduler::catch_drafter_up(Running& entry) {
@@ -243,6 +254,7 @@ void Scheduler::recover(std::span<Running* const> affected, const std::exception
 
 void Scheduler::preempt(Running& entry) {
   entry.decoder = nullptr;
+  entry.job->wake_reader();
   waiting_.push_front(entry.job);
   ++preemptions_;
 }

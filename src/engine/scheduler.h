@@ -67,6 +67,7 @@ class Scheduler {
   bool run(Phase phase);
   void plan(Running& entry, Phase phase);
   void take(Running& entry, std::span<const Score> scores, Phase phase);
+  void wake_readers();
   void catch_drafter_up(Running& entry);
   void recover(std::span<Running* const> affected, const std::exception_ptr& error);
   void preempt(Running& entry);
@@ -76,6 +77,7 @@ class Scheduler {
 
   SchedulerOptions options_;
   PrefillLimits prefill_limits_;
+  bool wakes_during_passes_;
   CachePool pool_;
   CostModel costs_;
   ReplyStore replies_;

@@ -30,6 +30,7 @@ class TestJob final : public Job {
     output.emplace_back(score.token, std::bit_cast<uint32_t>(score.logprob));
     return true;
   }
+  void wake_reader() noexcept override { announced = output.size(); }
   void on_frame(std::span<const DraftCell> /*cells*/, int /*step*/, int /*total_steps*/) override {}
   void on_end(const std::exception_ptr& failure) override {
     error = failure;
@@ -39,6 +40,7 @@ class TestJob final : public Job {
 
   SpeculativeDecoder::DrafterFactory drafter;
   Output output;
+  size_t announced = 0;  // How much of the output a reader has been woken for.
   std::exception_ptr error;
   std::atomic<int> ends = 0;
 };

@@ -76,6 +76,19 @@ TEST_P(SchedulerTest, PreemptionChangesNoBitAndLosesNoPage) {
   EXPECT_EQ(scheduler.load().cache_bytes_used, scheduler.prefix_cache_bytes());
 }
 
+// A CPU's next pass would hold the news back, whereas a GPU's runs while the readers are woken.
+TEST_P(SchedulerTest, ReadersHearOfTokensBeforeTheNextPassEnds) {
+  const auto running = job(0, 20, 70);
+  Scheduler scheduler(model, {});
+  scheduler.add(running);
+  for (size_t before = 0;; before = running->output.size()) {
+    scheduler.step();
+    if (scheduler.idle()) break;
+    ASSERT_EQ(running->announced, device->properties().asynchronous ? before : running->output.size());
+  }
+  EXPECT_EQ(running->output.size(), 70);
+}
+
 TEST_P(SchedulerTest, ASharedPrefixIsReadOnce) {
   Scheduler scheduler(model, {.prefix_cache = true});
   // The second teaches a cache that cannot be cut anywhere where prompts part; the fourth repeats the first.

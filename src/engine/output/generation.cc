@@ -64,6 +64,7 @@ void Generation::State::on_frame(std::span<const DraftCell> cells, int step, int
     if (guessed) frame.spans.back().text += stream.push(cell.token);
   }
   publish(std::move(frame));
+  wake_reader();
 }
 
 void Generation::State::on_pass() {
@@ -75,8 +76,9 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
   Event event{
       {std::move(delta.content), std::move(delta.reasoning), std::move(delta.tool_calls), std::exchange(tokens_, {})},
       std::move(frame)};
-  std::unique_lock lock(mutex_);
-  const bool is_first = result_.reply.tokens.empty() && !event.added.tokens.empty();
+  const std::lock_guard lock(mutex_);
+  has_news_ = true;
+  has_first_token_ |= result_.reply.tokens.empty() && !event.added.tokens.empty();
   append(event.added, result_.reply);
   if (events_.size() < kMaxEvents) {
     events_.push_back(std::move(event));
@@ -84,9 +86,12 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
     append(event.added, events_.back().added);
     events_.back().frame = std::move(event.frame);
   }
+}
+
+void Generation::State::wake_reader() noexcept {
+  if (!std::exchange(has_news_, false)) return;
   changed_.notify_all();
-  lock.unlock();
-  if (context_.on_change) context_.on_change(is_first);
+  if (context_.on_change) context_.on_change(std::exchange(has_first_token_, false));
 }
 
 void Generation::State::on_end(const std::exception_ptr& error) {
@@ -101,6 +106,7 @@ void Generation::State::on_end(const std::exception_ptr& error) {
   } catch (...) {
     error_ = std::current_exception();
   }
+  has_news_ = false;
   std::unique_lock lock(mutex_);
   ended_ = true;
   ended_signal_.notify_all();

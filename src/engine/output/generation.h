@@ -31,6 +31,7 @@ class Generation::State final : public Job {
   void on_prompt_score(const Score& score) override;
   void on_frame(std::span<const DraftCell> cells, int step, int total_steps) override;
   void on_pass() override;
+  void wake_reader() noexcept override;
   void on_end(const std::exception_ptr& error) override;
 
   // For the reader's.
@@ -48,6 +49,8 @@ class Generation::State final : public Job {
   ReplyParser parser_;
   ReplyDelta delta_;  // Not yet published, as are the tokens.
   std::vector<OutputToken> tokens_;
+  bool has_news_ = false;         // Whether events were published since the reader was last woken.
+  bool has_first_token_ = false;  // Whether one of them has the reply's first token.
 
   std::mutex mutex_;
   std::condition_variable changed_;
