@@ -12,6 +12,12 @@ namespace {
 constexpr size_t kSlabBytes = size_t{32} << 20;
 constexpr size_t kMinSlabsInLimit = 64;
 
+// A busy GPU fills several such slabs in a pass, and idles while each is made. So once a size of buffer has more of
+// them than any request's sliding windows take, its slabs grow with it. Near the limit they are small again, since the
+// last one may stay nearly empty.
+constexpr size_t kSmallSlabs = 128;
+constexpr size_t kGrowthDivisor = 32;
+
 }  // namespace
 
 size_t CachePool::slack_bytes(size_t limit_bytes) { return std::min(kSlabBytes, limit_bytes / kMinSlabsInLimit); }
@@ -32,6 +38,11 @@ PoolBuffer CachePool::acquire(size_t bytes) {
 
 CachePool::Slab& CachePool::add_slab(size_t buffer_bytes) {
   size_t buffers = std::max<size_t>(1, slack_bytes(limit_bytes_) / buffer_bytes);
+  if (slabs_[buffer_bytes].size() >= kSmallSlabs && slab_bytes_ < limit_bytes_ / 4 * 3) {
+    size_t held = 0;
+    for (const Slab& slab : slabs_[buffer_bytes]) held += slab.buffers;
+    buffers = std::max(buffers, held / kGrowthDivisor);
+  }
   if (slab_bytes_ + buffers * buffer_bytes > limit_bytes_) release_empty_slabs();
   buffers = std::min(buffers, (limit_bytes_ - slab_bytes_) / buffer_bytes);
   if (buffers == 0) {

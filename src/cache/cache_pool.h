@@ -35,8 +35,8 @@ class CachePool {
   // Gives the device back the slabs that are wholly free.
   void release_empty_slabs();
 
-  // The most that one size of buffer can hold in slabs beyond the most that it had in use, if no slab was left from
-  // before.
+  // The most that one size of buffer can hold in slabs beyond the most that it had in use, when one request has filled
+  // the pool and no slab was left from before.
   static size_t slack_bytes(size_t limit_bytes);
 
   Backend& backend() const { return backend_; }
