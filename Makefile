@@ -73,7 +73,7 @@ release-check: export CMAKE_CUDA_COMPILER_LAUNCHER = $(CCACHE)
 release-check: export CCACHE_BASEDIR = $(CURDIR)
 release-check: export CMAKE_ARGS = -DSTRETTO_WERROR=ON
 release-check: $(VENV)/release/.ready
-	@$(MAKE) everything CMAKE_FLAGS="$$CMAKE_ARGS -DSTRETTO_UNITY=OFF -DSTRETTO_CPU_TARGETS=default \
+	@$(MAKE) everything TEST_VENV=release CMAKE_FLAGS="$$CMAKE_ARGS -DSTRETTO_UNITY=OFF -DSTRETTO_CPU_TARGETS=default \
 	  -DCMAKE_CXX_COMPILER_LAUNCHER=$(CCACHE) -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CCACHE) \
 	  $$(nvidia-smi >/dev/null 2>&1 || echo -DCMAKE_CUDA_ARCHITECTURES=90a-real) $(CMAKE_FLAGS)"
 	PATH="$$STRETTO_BUILD/venv/release/bin:$$PATH" JOBS=$(JOBS) scripts/release_check.sh $(CHECKS)
@@ -86,8 +86,9 @@ configure:
 	@cmake -S . -B $(BUILD) $(CMAKE_FLAGS) >/dev/null
 
 # With the Python module, for the Python that runs the tests.
-configure-tests: $(VENV)/test/.ready
-	@$(MAKE) configure CMAKE_FLAGS='$(CMAKE_FLAGS) -DPython_EXECUTABLE=$(STRETTO_BUILD)/venv/test/bin/python'
+TEST_VENV := test
+configure-tests: $(VENV)/$(TEST_VENV)/.ready
+	@$(MAKE) configure CMAKE_FLAGS='$(CMAKE_FLAGS) -DPython_EXECUTABLE=$(STRETTO_BUILD)/venv/$(TEST_VENV)/bin/python'
 
 everything: configure-tests
 	@cmake --build $(BUILD) --parallel $(JOBS)
