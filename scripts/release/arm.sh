@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Cross-builds the program for aarch64 and runs the conformance cases on NEON under QEMU. Arguments go to pytest.
+# Cross-builds the program for aarch64 and runs conformance cases on NEON under QEMU. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -20,8 +20,13 @@ cmake --build "$arm" --parallel "${JOBS:-$(getconf _NPROCESSORS_ONLN)}" --target
 
 printf '#!/usr/bin/env bash\nexec qemu-aarch64 -L /usr/aarch64-linux-gnu %q "$@"\n' "$arm/stretto" >"$arm/emulated/stretto"
 chmod +x "$arm/emulated/stretto"
-# One processor for each set of kernels: plain NEON, and NEON with dot products but no BF16.
-for processor in ${ARM_PROCESSORS:-cortex-a72 neoverse-n1}; do
-  echo "arm.sh: $processor"
-  QEMU_CPU=$processor STRETTO_BUILD=$arm/emulated python3 -m pytest -q tests/engine/test_conformance.py -k "not cuda" "$@"
-done
+
+run_cases() {
+  echo "arm.sh: $1"
+  QEMU_CPU=$1 STRETTO_BUILD=$arm/emulated python3 -m pytest -q tests/engine/test_conformance.py -k "not cuda and ($2)" "${@:3}"
+}
+
+# QEMU is over a hundred times slower, so plain NEON runs a few models that have every kind of layer between them. A
+# processor with dot products but no BF16 differs from it only in the quantized matmuls.
+run_cases cortex-a72 "autoregressive or qwen3.5 or 4bit" "$@"
+run_cases neoverse-n1 4bit "$@"
