@@ -77,6 +77,9 @@ class Browser:
 
     def click(self, selector, index=-1):
         """With the mouse, so the element must be visible and uncovered."""
+        # The page follows the end of a reply a frame later, which would scroll the element away again.
+        frames = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+        self.call("Runtime.evaluate", expression=frames, awaitPromise=True)
         x, y, is_on_top = self.run(f"""
             var target = all('{selector}').at({index});
             target.scrollIntoView({{block: 'nearest'}});
