@@ -28,7 +28,8 @@ class CudaBackend final : public Backend {
                     .prefill_rows = 2048,
                     .mixed_prefill_rows = 512,
                     .parallel = 256,
-                    .cache_share = 0.85},
+                    .cache_share = 0.85,
+                    .asynchronous = true},
         queue_(std::move(device), profile) {}
 
   const DeviceProperties& properties() const override { return properties_; }

@@ -64,6 +64,7 @@ void attention(Queue& queue, const Attention& op) {
                            .head_size = head_size,
                            .padded_size = size,
                            .query_count = plan.row_count * (heads / kv_heads),
+                           .cluster_blocks = plan.cluster_blocks,
                            .layer_offset = op.layer_offset,
                            .rows = plan.rows,
                            .pages = plan.pages,
@@ -76,11 +77,7 @@ void attention(Queue& queue, const Attention& op) {
                            .slots = plan.slots,
                            .op = op};
   if (!plan.fused) prepare_heads(queue, op, queries);
-  switch (tiling.kernel) {
-    case AttentionKernel::kSm80: attend_sm80(queue, plan, work); break;
-    case AttentionKernel::kSm90: attend_sm90(queue, plan, work); break;
-    case AttentionKernel::kSpecialized: attend_specialized(queue, plan, work); break;
-  }
+  tiling.kernel == AttentionKernel::kSm80 ? attend_sm80(queue, plan, work) : attend_sm90(queue, plan, work);
   if (plan.split_count > 0) {
     const dim3 grid(plan.split_count, ceil_div(kv_heads * size / 4, kFoldThreads));
     // The next matmul cannot start to load its weights until every block has started and left it registers. So where

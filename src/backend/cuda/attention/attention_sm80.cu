@@ -1,5 +1,5 @@
 // Attention with mma.sync. A warp keeps its slice of 16 queries in registers.
-#include "backend/cuda/attention/kv_stream.cuh"
+#include "backend/cuda/attention/kv_stream_sm80.cuh"
 
 namespace stretto::cuda {
 namespace {
@@ -22,13 +22,13 @@ __device__ void load_queries(const AttentionWork& work, const QueryWarp<L>& warp
 template <class L>
 __device__ void multiply_keys(QueryWarp<L>& warp, const Queries<L>& queries, uint32_t slice) {
   const unsigned lane = threadIdx.x % kWarpSize;
-  const uint32_t first = slice + L::offset(L::kSize, lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  const uint32_t first = slice + L::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
   for (int i = 0; i < L::kSliceSize / 16; ++i) {
 #pragma unroll
     for (int group = 0; group < QueryWarp<L>::kKeyGroups; group += 2) {
       uint32_t keys[4];
-      load_matrices(keys, first + L::offset(L::kSize, group * 8, 2 * i));
+      load_matrices(keys, first + L::offset(group * 8, 2 * i));
       mma(warp.logits[group], queries[i], keys[0], keys[1]);
       mma(warp.logits[group + 1], queries[i], keys[2], keys[3]);
     }
@@ -38,13 +38,13 @@ __device__ void multiply_keys(QueryWarp<L>& warp, const Queries<L>& queries, uin
 template <class L>
 __device__ void add_values(QueryWarp<L>& warp, uint32_t slice) {
   const unsigned lane = threadIdx.x % kWarpSize;
-  const uint32_t first = slice + L::offset(L::kSize, lane % 16, lane / 16);
+  const uint32_t first = slice + L::offset(lane % 16, lane / 16);
 #pragma unroll
   for (int i = 0; i < L::kStepKeys / 16; ++i) {
 #pragma unroll
     for (int group = 0; group < QueryWarp<L>::kValueGroups; group += 2) {
       uint32_t values[4];
-      load_matrices_transposed(values, first + L::offset(L::kSize, i * 16, group));
+      load_matrices_transposed(values, first + L::offset(i * 16, group));
       mma(warp.chunk_sums[group], warp.weights[i], values[0], values[1]);
       mma(warp.chunk_sums[group + 1], warp.weights[i], values[2], values[3]);
     }
@@ -86,21 +86,17 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
   const int slice = threadIdx.x / kWarpSize % L::kSlices;
   const int first_in_tile = threadIdx.x / kWarpSize / L::kSlices * 16;
   const bool active = first_in_tile < item.queries;
-  float4* exchange = shared + KvStream<L>::kRingBytes / sizeof(float4) + threadIdx.x;
-  KvStream<L> stream(work, item, kv_head, 0, shared_address(shared));
+  float4* exchange = shared + L::kStages * L::kStageBytes / sizeof(float4) + threadIdx.x;
+  const KvCursor<L> cursor(work, item, blockIdx.x / work.kv_heads, kv_head);
+  KvStream<L> stream(cursor, item, shared_address(shared));
   QueryWarp<L> warp(work, item, kv_head, first_in_tile, slice);
-  stream.prefetch();
+  cursor.template prefetch<L::kThreads>();
 
   await_inputs();
   Queries<L> queries;
   load_queries<L>(work, warp, kv_head, slice, queries);
   stream.start();
-  const auto next = [&](Plane plane) {
-    const uint32_t address = stream.await(plane);
-    __syncthreads();
-    stream.refill(plane);
-    return address + slice * L::kSliceSize * 2;
-  };
+  const auto next = [&](Plane plane) { return stream.next(plane) + slice * L::kSliceSize * 2; };
   const auto step = [&](int first_key) {
     const uint32_t keys = next(kKeys);
     warp.clear(warp.logits);
@@ -120,14 +116,13 @@ struct Layout : TileShape<kTiling, kFp8> {
   using Shape = TileShape<kTiling, kFp8>;
 
   // 16 bytes between rows spread them over the banks.
-  static constexpr int offset(int size, int row, int piece) { return row * (size * 2 + 16) + piece * 16; }
-  static constexpr int bytes(int size) { return Shape::kStepKeys * (size * 2 + 16); }
+  static constexpr int kRowBytes = Shape::kSize * 2 + kPieceBytes;
+  static constexpr int kStageBytes = Shape::kStepKeys * kRowBytes;
+  static constexpr int offset(int row, int piece) { return row * kRowBytes + piece * kPieceBytes; }
 
   static constexpr int kThreads = Shape::kTileQueries / 16 * Shape::kSlices * kWarpSize;
-  static constexpr int kCopyThreads = kThreads;
-  static constexpr int kValueSize = Shape::kSize;
   static constexpr int kExchangeBytes = Shape::kSlices == 1 ? 0 : kThreads * Shape::kStepKeys / 2 * sizeof(float);
-  static constexpr int kSharedBytes = Shape::kStages * bytes(Shape::kSize) + kExchangeBytes;
+  static constexpr int kSharedBytes = Shape::kStages * kStageBytes + kExchangeBytes;
   static_assert(kSharedBytes <= kPortableSharedBytes);
 
   static auto kernel() { return attend_kernel<Layout>; }

@@ -1,185 +1,277 @@
-// Attention with wgmma, for few queries. A block is one warpgroup; its 64 queries stay in shared memory.
-#include "backend/cuda/attention/panels_sm90.cuh"
-#include "backend/cuda/attention/prepare.cuh"
+// Attention with wgmma. A block's last warpgroup copies keys and values into a ring, and the others multiply, with 64
+// queries each in shared memory. A narrow block has one of those and a wide block two, so that one's softmax overlaps
+// the other's matmuls. If the head has two slices, the two take the same queries and a slice each instead.
+#include "backend/cuda/attention/tile.cuh"
+
+#if __CUDA_ARCH__ == 900
+#include "backend/cuda/attention/fused_sm90.cuh"
+#include "backend/cuda/attention/kv_ring_sm90.cuh"
+#endif
 
 namespace stretto::cuda {
 namespace {
 
+constexpr int kWarpgroupQueries = 64;
+constexpr int kLogitBytes = kWarpgroupQueries * 64 * sizeof(float);
+
 #if __CUDA_ARCH__ == 900
 
-// Begins a block of a fused plan: prepares its queries in shared memory, and starts the stream once the new key and
-// value are stored, if they are among its own. Blocks for different slices store the same bits.
-template <class L>
-__device__ __forceinline__ void prepare_own_heads(const AttentionWork& work, const AttentionItem& item, int kv_head,
-                                                  std::byte* queries, KvStream<L>& stream) {
-  constexpr int kWarps = L::kThreads / kWarpSize;
-  constexpr int kPerLane = L::kSize / kWarpSize;
-  constexpr int kHeadsPerWarp = ceil_div(kMaxFusedGroup + 2, kWarps);
-  using Preparer = HeadPreparer<kPerLane>;
-  __shared__ float exchange[kWarps][L::kSize];
-  const int warp = threadIdx.x / kWarpSize;
-  const int row = work.row_of_query(item.first_query);
-  const KvSlot slot = work.slots[row];
-  const bool stores = work.op.k.data != nullptr && work.rows[row].slot >= item.lo && work.rows[row].slot < item.hi;
-  const int count = item.queries + (stores ? 2 : 0);
-  const auto head = [&](int i) {
-    return i < item.queries ? kv_head * item.queries + i : work.heads + (i - item.queries) * work.kv_heads + kv_head;
-  };
-  Preparer preparer(work.op, {work.heads, work.kv_heads, work.head_size}, row, exchange[warp]);
-  for (int at = threadIdx.x * 16; at < L::bytes(L::kSize); at += L::kThreads * 16) {
-    *reinterpret_cast<uint4*>(queries + at) = {};
-  }
-  __syncthreads();
+// Hardware barriers, by the first of a number for each warpgroup.
+constexpr int kOwnBarrier = 1;
+constexpr int kTurnBarrier = 3;
+constexpr int kExchangeBarrier = 5;
 
-  await_inputs();
-  preparer.load_angles();
-  typename Preparer::Head heads[kHeadsPerWarp];
+// Starts logits = queries . keys^T over L::kLogitSize dimensions.
+template <class L>
+__device__ __forceinline__ void start_logits(QueryWarp<L>& warp, uint32_t queries, uint32_t keys) {
+  pin(warp.logits);
+  begin_wgmma();
+  const auto describe = [](uint32_t address) { return describe_operand(address, 0, group_bytes(L::kSize)); };
+  wgmma<false>(warp.logits, describe(queries), describe(keys));
 #pragma unroll
-  for (int turn = 0; turn < kHeadsPerWarp; ++turn) {
-    if (const int i = turn * kWarps + warp; i < count) heads[turn] = preparer.load(head(i));
+  for (int i = 1; i < L::kLogitSize / 16; ++i) {
+    const int offset = (i / 4 * kPanelBytes + i % 4 * 32) >> 4;
+    wgmma(warp.logits, describe(queries) + offset, describe(keys) + offset);
   }
-#pragma unroll 1
-  for (int round = 0; round < 2; ++round) {
-    if (stores == (round == 1)) stream.start();
-    if (round == 1) break;
+  commit_wgmma();
+}
+
+// Starts chunk_sums += weights . values over the warp's slice, 16 keys and up to two panels to an instruction.
+template <class L>
+__device__ __forceinline__ void start_sums(QueryWarp<L>& warp, uint32_t values) {
+  const auto describe = [&](int panel, int step) {
+    return describe_transposed(values + panel * kPanelBytes, step, group_bytes(L::kValueSize), kPanelBytes);
+  };
+  auto& sums = warp.chunk_sums;
+  pin(sums);
+  begin_wgmma();
 #pragma unroll
-    for (int turn = 0; turn < kHeadsPerWarp; ++turn) {
-      const int i = turn * kWarps + warp;
-      if (i >= count) break;
-      preparer.transform(head(i), heads[turn]);
-      if (i >= item.queries) {
-        preparer.store_kv(head(i), heads[turn], {L::kSize, L::kFp8}, slot);
-        continue;
-      }
+  for (int i = 0; i < L::kStepKeys / 16; ++i) {
+    const uint32_t(&weights)[4] = warp.weights[i];
+    // clang-format off
+    if constexpr (L::kSliceSize == kPanelSize) {
+      asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" STRETTO_NAMES_64 "}, "
+                   "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                   : STRETTO_SUMS_64(0)
+                   : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
+                     "l"(describe(0, i)));
+    } else {
 #pragma unroll
-      for (int j = 0; j < kPerLane; ++j) {
-        const int dimension = Preparer::dimension(j);
-        reinterpret_cast<uint16_t*>(queries + L::offset(L::kSize, i, dimension / 8))[dimension % 8] =
-            to_bf16(heads[turn].x[j]);
+      for (int panel = 0; panel < L::kSliceSize / kPanelSize; panel += 2) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" STRETTO_NAMES_128 "}, "
+                     "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                     : STRETTO_SUMS_128(panel * kPanelSize / 8)
+                     : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
+                       "l"(describe(panel, i)));
       }
     }
-    if (stores) __syncthreads();
+    // clang-format on
+  }
+  commit_wgmma();
+}
+
+// Copies L::kLogitSize dimensions of a warpgroup's queries, with zeros after the first `count`.
+template <class L>
+__device__ __forceinline__ void copy_queries(uint32_t to, const uint16_t* from, int count) {
+  constexpr int kRowPieces = L::kLogitSize / 8;
+  const unsigned piece = threadIdx.x % kRowPieces;
+#pragma unroll
+  for (int done = 0; done < kWarpgroupQueries; done += kWarpgroupThreads / kRowPieces) {
+    const int row = done + threadIdx.x % kWarpgroupThreads / kRowPieces;
+    copy_async(to + swizzled_offset(L::kSize, row, piece), from + row * L::kSize + piece * 8,
+               row < count ? kPieceBytes : 0);
+  }
+  commit_copies();
+  await_copies<0>();
+}
+
+// Gives both warpgroups the sum of their slices' logits. A thread writes to the half of the buffer that it last read,
+// which nobody else still needs, so one barrier a step is enough.
+template <class L>
+__device__ __forceinline__ void add_other_slice(QueryWarp<L>& warp, uint32_t exchange, unsigned half) {
+  const uint32_t first = exchange + threadIdx.x % kWarpgroupThreads * 16;
+#pragma unroll
+  for (int group = 0; group < QueryWarp<L>::kKeyGroups; ++group) {
+    store_shared(first + half * kLogitBytes + group * kWarpgroupThreads * 16, warp.logits[group]);
+  }
+  sync_threads<2 * kWarpgroupThreads>(kExchangeBarrier);
+#pragma unroll
+  for (int group = 0; group < QueryWarp<L>::kKeyGroups; ++group) {
+    float other[4];
+    load_shared(first + (half ^ 1) * kLogitBytes + group * kWarpgroupThreads * 16, other);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) warp.logits[group][i] += other[i];
   }
 }
 
-// Ends the last block of a split tile in a fused plan. A thread folds four dimensions of a query, as `fold_kernel`
-// does.
-template <class L>
-__device__ __forceinline__ void fold_sent_partials(const AttentionWork& work, const AttentionItem& item, int kv_head,
-                                                   int slice) {
-  constexpr int kQuads = L::kSliceSize / 4;
-  constexpr int kBatch = 10;
-  const int64_t stride = work.kv_heads * partial_floats(L::kSize) / 4;
-  const int quad = slice * kQuads + threadIdx.x % kQuads;
-#pragma unroll 1
-  for (int query = threadIdx.x / kQuads; __any_sync(kAllLanes, query < item.queries); query += L::kThreads / kQuads) {
-    auto* partial = reinterpret_cast<float4*>(work.partial(item.folds_from + query * item.partial_stride, kv_head));
-    SoftmaxState folded;
-    float4 sums = {};
-#pragma unroll 1
-    for (int left = item.partial_stride; left > 0; left -= kBatch, partial += kBatch * stride) {
-      const int count = query < item.queries ? left : 0;
-      float4* const state = partial + L::kSize / 4 + slice;
-      uint4 states[kBatch];
-      uint4 parts[kBatch];
-      for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          states[i] = i < count ? load_relaxed(state + i * stride) : to_mail({kNoLogit});
-          parts[i] = i < count ? load_relaxed(partial + quad + i * stride) : to_mail({});
-        }
-        least = ~0U;
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) least = min(least, min(least_word(states[i]), least_word(parts[i])));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (i < count) store_relaxed(partial + quad + i * stride, {});
-        if (i < count && threadIdx.x % kQuads == 0) store_relaxed(state + i * stride, {});
-        sums = Fold(folded, {from_mail(states[i]).x, from_mail(states[i]).y})(sums, from_mail(parts[i]));
-      }
-    }
-    if (const int dimension = dimension_at(4 * quad); query < item.queries && dimension < work.head_size) {
-      *reinterpret_cast<uint2*>(work.result(item.first_query + query, kv_head) + dimension) = normalize(sums, folded);
-    }
+// Two warpgroups with queries of their own take the tensor cores in turn, for one step's sums and the next one's
+// logits. Left alone they would share them, and then leave them idle during both softmaxes.
+class TensorCoreTurns {
+ public:
+  __device__ TensorCoreTurns(bool shared, int warpgroup) : shared_(shared), warpgroup_(warpgroup) {
+    if (warpgroup == 1) pass();
   }
-}
-
-#endif
-
-template <class L>
-__global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_constant__ AttentionWork work) {
-#if __CUDA_ARCH__ == 900
-  extern __shared__ __align__(1024) std::byte shared[];
-  release_next_kernel();
-  const int slice = blockIdx.x % L::kSlices;
-  const int kv_head = blockIdx.x / L::kSlices % work.kv_heads;
-  const AttentionItem item = work.items[blockIdx.x / L::kSlices / work.kv_heads];
-  if (item.queries == 0) return;
-  const uint32_t queries = shared_address(shared);
-  KvStream<L> stream(work, item, kv_head, slice * L::kSliceSize, queries + L::bytes(L::kSize));
-  QueryWarp<L> warp(work, item, kv_head, threadIdx.x / kWarpSize * 16, slice);
-  stream.prefetch();
-
-  if constexpr (L::kFused) {
-    prepare_own_heads(work, item, kv_head, shared, stream);
-  } else {
-    await_inputs();
-    copy_heads<L, L::kTileQueries, L::kSize>(queries, work.query(item.first_query, kv_head), 0, item.queries,
-                                             cache_policy(false));
-    stream.start();
+  __device__ ~TensorCoreTurns() {
+    if (warpgroup_ == 0) take();
   }
-  const auto next = [&](Plane plane) {
-    const uint32_t address = stream.await(plane);
-    publish_shared();
-    __syncthreads();
-    return address;
-  };
-  // The next copies are requested while the tensor cores work.
-  const auto step = [&](int first_key) {
-    start_logits<L::kSize>(warp, queries, next(kKeys));
-    stream.refill(kKeys);
-    await_wgmma();
-    pin(warp.logits);
-    warp.weigh(first_key);
-    pin(warp.weights);
-    start_sums(warp, next(kValues));
-    stream.refill(kValues);
+
+  __device__ void take() {
+    if (shared_ && !held_) sync_threads<2 * kWarpgroupThreads>(kTurnBarrier + warpgroup_);
+    held_ = true;
+  }
+  __device__ void pass() {
+    if (shared_) signal_threads<2 * kWarpgroupThreads>(kTurnBarrier + (warpgroup_ ^ 1));
+    held_ = false;
+  }
+
+ private:
+  bool shared_;
+  int warpgroup_;
+  bool held_ = false;
+};
+
+// Takes a warpgroup through its item. The keys in [lo, bulk_end) came by bulk copies.
+template <class L>
+__device__ __forceinline__ void multiply_steps(QueryWarp<L>& warp, KvRing<L> ring, uint32_t queries, uint32_t exchange,
+                                               int lo, int bulk_end, int warpgroup, bool takes_turns) {
+  // With registers and stages to spare, a step's sums are not awaited until the next logits have been started.
+  constexpr bool kOverlaps = L::kWarpgroups > 1 && !L::kSharesQueries;
+  const int slice_offset = L::kSharesQueries ? warpgroup * group_bytes(L::kSliceSize) : 0;
+  TensorCoreTurns turns(takes_turns, warpgroup);
+  unsigned exchange_half = warpgroup;
+  uint32_t unreleased = 0;  // The barrier of the last step's values.
+  const auto settle = [&] {
     await_wgmma();
     pin(warp.chunk_sums);
   };
-  warp.run(step, [] {});
-  if constexpr (L::kFused) {
-    if (item.folds_from >= 0) fold_sent_partials<L>(work, item, kv_head, slice);
+  const auto step = [&](int first_key) {
+    const bool by_lanes = L::kFp8 || first_key < lo || first_key + L::kStepKeys > bulk_end;
+    const uint32_t keys = ring.await_full(kKeys, by_lanes) + slice_offset;
+    turns.take();
+    start_logits(warp, queries, keys);
+    turns.pass();
+    settle();
+    pin(warp.logits);
+    if (kOverlaps && unreleased != 0) ring.release(unreleased);
+    ring.release(ring.free(kKeys));
+    if constexpr (L::kSharesQueries) add_other_slice(warp, exchange, exchange_half ^= 1);
+    warp.weigh(first_key);
+    pin(warp.weights);
+    const uint32_t values = ring.await_full(kValues, by_lanes) + slice_offset;
+    turns.take();
+    start_sums(warp, values);
+    unreleased = ring.free(kValues);
+    if constexpr (!kOverlaps) {
+      settle();
+      ring.release(unreleased);
+    }
+    ring.advance();
+  };
+  warp.run(step, [&] {
+    turns.pass();
+    settle();
+  });
+}
+
+#endif
+
+// Blocks are numbered [item][KV head][slice, if narrow][block of a cluster].
+template <class L>
+__global__ void __launch_bounds__(L::kThreads, L::kWarpgroups > 1 ? 1 : 2)
+    attend_kernel(const __grid_constant__ AttentionWork work) {
+#if __CUDA_ARCH__ == 900
+  constexpr int kBlockSlices = L::kSize / L::kValueSize;
+  extern __shared__ __align__(1024) std::byte shared[];
+  __shared__ RingBarriers<L> barriers;
+  release_next_kernel();
+  const bool clustered = !L::kFp8 && !L::kFused && work.cluster_blocks > 1;
+  const unsigned index = clustered ? blockIdx.x / 2 : blockIdx.x;
+  const int first_of_block = clustered ? blockIdx.x % 2 * L::kTileQueries : 0;
+  const int block_slice = index % kBlockSlices;
+  const int kv_head = index / kBlockSlices % work.kv_heads;
+  const int item_index = index / kBlockSlices / work.kv_heads;
+  const AttentionItem item = work.items[item_index];
+  if (item.queries <= first_of_block) return;
+  const uint32_t exchange = shared_address(shared) + L::kQueryBytes;
+  const KvRing<L> ring(exchange + L::kExchangeBytes, barriers, item.queries > L::kTileQueries);
+  ring.initialize(ceil_div(item.queries, kWarpgroupQueries) * (L::kSharesQueries ? 2 : 1) * kStrips);
+  const int bulk_end = L::kFused ? new_key_slot(work, item) : item.in_place_end();
+
+  // The shuffle tells the compiler that branches on this do not diverge.
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupThreads, 0);
+  if (warpgroup == L::kWarpgroups) {
+    shrink_registers<L::kCopyRegisters>();
+    const KvCursor<L> cursor(work, item, item_index, kv_head);
+    cursor.template prefetch<kWarpgroupThreads>();
+    await_inputs();
+    StripCopier<L>(cursor, ring, item, bulk_end, block_slice * L::kValueSize).run();
+  } else {
+    grow_registers<L::kMultiplyRegisters>();
+    const int slice = L::kSharesQueries ? warpgroup : block_slice;
+    const int first_in_block = L::kSharesQueries ? 0 : warpgroup * kWarpgroupQueries;
+    const int first = first_of_block + first_in_block;
+    if (first >= item.queries) return;
+    const int first_dimension = L::kSharesQueries ? slice * L::kSliceSize : 0;
+    const uint32_t queries = shared_address(shared) + swizzled_offset(L::kSize, first_in_block, first_dimension / 8);
+    QueryWarp<L> warp(work, item, kv_head, first + threadIdx.x % kWarpgroupThreads / kWarpSize * 16, slice);
+    if constexpr (L::kFused) {
+      prepare_own_heads<L>(work, item, kv_head, shared, ring.stored());
+    } else {
+      await_inputs();
+      copy_queries<L>(queries, work.query(item.first_query + first, kv_head) + first_dimension, item.queries - first);
+    }
+    publish_shared();
+    sync_threads<kWarpgroupThreads>(kOwnBarrier + warpgroup);
+    const bool two = L::kTileQueries > kWarpgroupQueries && item.queries > first_of_block + kWarpgroupQueries;
+    multiply_steps(warp, ring, queries, exchange, item.lo, bulk_end, warpgroup, two);
+    if constexpr (L::kFused) {
+      if (item.folds_from >= 0) fold_sent_partials<L>(work, item, kv_head, slice);
+    }
+    if (ring.paired()) sync_cluster();  // The other block may yet arrive at this one's barriers.
   }
 #endif
 }
 
+}  // namespace
+
+// These two are not private to the file, or nvcc would warn of unused members when it compiles for other GPUs.
 template <int kTiling, bool kFp8>
-struct Layout : PanelLayout<kTiling, kFp8> {
-  using Base = PanelLayout<kTiling, kFp8>;
-  static_assert(Base::kTileQueries == kPanelSize);
+struct Sm90Layout : TileShape<kTiling, kFp8> {
+  using Shape = TileShape<kTiling, kFp8>;
+  static_assert(Shape::kStepKeys == 64);
 
-  static constexpr int kThreads = kWarpgroupThreads;
-  static constexpr int kValueSize = Base::kSliceSize;
-  static constexpr int kSharedBytes =
-      Base::bytes(Base::kSize) + Base::kStages / 2 * (Base::bytes(Base::kSize) + Base::bytes(kValueSize));
+  static constexpr int kWarpgroups = kAttentionTilings[kTiling].kernel == AttentionKernel::kSm90Wide ? 2 : 1;
+  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
 
-  static auto kernel() { return attend_kernel<Layout>; }
+  // Each thread starts with kRegisters, and the copying ones pass some on. Widening FP8 takes more than copying does.
+  static constexpr int kRegisters = kWarpgroups > 1 ? 168 : 128;
+  static constexpr int kCopyRegisters = !kFp8 ? 40 : kWarpgroups > 1 ? 72 : 64;
+  static constexpr int kMultiplyRegisters = kRegisters + (kRegisters - kCopyRegisters) / kWarpgroups;
+
+  static constexpr bool kSharesQueries = kWarpgroups > 1 && Shape::kSlices > 1;
+  static constexpr int kLogitSize = kSharesQueries ? Shape::kSliceSize : Shape::kSize;   // For a warpgroup.
+  static constexpr int kValueSize = kWarpgroups > 1 ? Shape::kSize : Shape::kSliceSize;  // For the block.
+
+  static constexpr int bytes(int size) { return Shape::kStepKeys * size * 2; }
+  static constexpr int kQueryBytes = Shape::kTileQueries * Shape::kSize * 2;
+  static constexpr int kExchangeBytes = kSharesQueries ? 2 * kLogitBytes : 0;
+  static constexpr int kStepBytes = bytes(Shape::kSize) + bytes(kValueSize);
+  static constexpr int kSharedBytes = kQueryBytes + kExchangeBytes + Shape::kStages / 2 * kStepBytes;
+
+  static auto kernel() { return attend_kernel<Sm90Layout>; }
 };
 
 template <int kTiling, bool kFp8>
-struct FusedLayout : Layout<kTiling, kFp8> {
+struct FusedLayout : Sm90Layout<kTiling, kFp8> {
   static constexpr bool kFused = true;
 
   static auto kernel() { return attend_kernel<FusedLayout>; }
 };
 
-}  // namespace
-
 void attend_sm90(Queue& queue, const AttentionPlan& plan, const AttentionWork& work) {
-  if (plan.fused) return launch_tiling<FusedLayout, AttentionKernel::kSm90>(queue, plan, work);
-  launch_tiling<Layout, AttentionKernel::kSm90>(queue, plan, work);
+  if (plan.fused) return launch_tiling<FusedLayout, AttentionKernel::kSm90Narrow>(queue, plan, work);
+  launch_tiling<Sm90Layout, AttentionKernel::kSm90Narrow>(queue, plan, work);
+  launch_tiling<Sm90Layout, AttentionKernel::kSm90Wide>(queue, plan, work);
 }
 
 }  // namespace stretto::cuda

@@ -16,29 +16,27 @@ struct Moves {
   KvSlot to[kMaxMoves];
 };
 
-// Takes one word of each slot through all the moves. Slot i has it at `offset` + i * `stride` in its page.
-template <class Word>
-__device__ void move_words(const Moves& moves, int offset, int stride) {
-  const auto word = [&](const KvSlot& slot) {
-    return reinterpret_cast<Word*>(slot.page + offset + slot.index * stride);
-  };
+// Takes one word of each slot through all the moves. Slot i has it at offset(i) in its page.
+template <class Word, class Offset>
+__device__ void move_words(const Moves& moves, Offset offset) {
+  const auto word = [&](const KvSlot& slot) { return reinterpret_cast<Word*>(slot.page + offset(slot.index)); };
   for (int i = 0; i < moves.count; ++i) prefetch_to_l2(word(moves.from[i]));
   for (int i = 0; i < moves.count; ++i) *word(moves.to[i]) = *word(moves.from[i]);
 }
 
-constexpr int slot_pieces(PlaneLayout layout) { return layout.slot_bytes() / static_cast<int>(sizeof(uint4)); }
-constexpr int plane_threads(PlaneLayout layout) { return slot_pieces(layout) + (layout.fp8 ? 1 : 0); }
+constexpr int plane_threads(PlaneLayout layout) { return layout.slot_pieces() + (layout.fp8 ? 1 : 0); }
 
 // A thread takes 16 bytes of the slots of one plane, or their scales.
 __global__ void __launch_bounds__(kThreads)
     move_kernel(const __grid_constant__ Moves moves, int planes, PlaneLayout layout) {
   const int index = blockIdx.x * kThreads + threadIdx.x;
-  if (index < planes * slot_pieces(layout)) {
-    const int offset = index / slot_pieces(layout) * layout.bytes() + index % slot_pieces(layout) * sizeof(uint4);
-    move_words<uint4>(moves, offset, layout.slot_bytes());
+  if (index < planes * layout.slot_pieces()) {
+    const int plane = index / layout.slot_pieces();
+    const int piece = index % layout.slot_pieces();
+    move_words<uint4>(moves, [&](int slot) { return plane * layout.bytes() + layout.offset(slot, piece); });
   } else if (index < planes * plane_threads(layout)) {
-    const int plane = index - planes * slot_pieces(layout);
-    move_words<uint32_t>(moves, plane * layout.bytes() + layout.scale_offset(0), sizeof(uint32_t));
+    const int plane = index - planes * layout.slot_pieces();
+    move_words<uint32_t>(moves, [&](int slot) { return plane * layout.bytes() + layout.scale_offset(slot); });
   }
 }
 

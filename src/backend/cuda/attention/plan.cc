@@ -45,17 +45,22 @@ int first_tiling(const AttentionShape& shape, bool hopper) {
 
 // About how many steps the tiles of one KV head take in all.
 double estimate_steps(const AttentionTiling& tiling, int group, std::span<const KvSegment> segments,
-                      std::span<const KvRow> rows) {
+                      std::span<const KvRow> rows, int cluster_blocks = 1) {
   double steps = 0;
   for (const KvSegment& segment : segments) {
     STRETTO_CHECK(segment.rows <= std::ssize(rows));
     if (segment.rows == 0) continue;
     const KvRow& middle = rows[segment.rows / 2];
-    steps +=
-        1.0 * ceil_div(segment.rows * group, tiling.tile_queries) * ceil_div(middle.hi - middle.lo, tiling.step_keys);
+    steps += 1.0 * ceil_div(segment.rows * group, tiling.tile_queries * cluster_blocks) *
+             ceil_div(middle.hi - middle.lo, tiling.step_keys);
     rows = rows.subspan(segment.rows);
   }
   return steps;
+}
+
+// A tree's tails are many short items, which run best in narrow blocks without clusters.
+bool has_trees(std::span<const KvRow> rows) {
+  return std::ranges::any_of(rows, [](const KvRow& row) { return row.path != 0; });
 }
 
 // The wider tiles pay once they are mostly full and there are enough of them to keep every SM busy.
@@ -65,16 +70,24 @@ int choose_tiling(const Device& device, const AttentionShape& shape, std::span<c
   constexpr double kWideStepCost = 1.3;  // In steps of a narrow tile.
   const int index = first_tiling(shape, device.hopper);
   const AttentionTiling& narrow = kAttentionTilings[index];
-  if (narrow.kernel != AttentionKernel::kSm90) return index;
+  if (narrow.kernel != AttentionKernel::kSm90Narrow) return index;
   const AttentionTiling& wide = kAttentionTilings[index + 1];
-  if (wide.kernel != AttentionKernel::kSpecialized) return index;
-  // A tree's tails are many short blocks, which run better two to an SM.
-  if (std::ranges::any_of(rows, [](const KvRow& row) { return row.path != 0; })) return index;
+  if (wide.kernel != AttentionKernel::kSm90Wide) return index;
+  if (has_trees(rows)) return index;
   const int group = shape.heads / shape.kv_heads;
   const double wide_steps = estimate_steps(wide, group, segments, rows);
   const double narrow_steps = estimate_steps(narrow, group, segments, rows) * (1 + narrow.blocks_per_head()) / 2;
   const bool enough = wide_steps * shape.kv_heads >= kLeastStepsPerSm * device.sm_count;
   return enough && kWideStepCost * wide_steps < narrow_steps ? index + 1 : index;
+}
+
+// Clusters halve the reads from L2, where most tiles have enough queries for both blocks. FP8 is not copied in bulk.
+int choose_cluster_blocks(const Device& device, const AttentionTiling& tiling, int group,
+                          std::span<const KvSegment> segments, std::span<const KvRow> rows) {
+  constexpr double kMostStepsLeft = 0.62;
+  if (!device.hopper || device.fp8_kv || device.racecheck || has_trees(rows)) return 1;
+  const double paired_steps = estimate_steps(tiling, group, segments, rows, 2);
+  return paired_steps < kMostStepsLeft * estimate_steps(tiling, group, segments, rows) ? 2 : 1;
 }
 
 int count_chunks(int lo, int hi) {
@@ -117,8 +130,8 @@ bool decode_apart(std::span<const KvSegment> segments, std::span<const KvRow> ro
 
 class Planner {
  public:
-  Planner(const AttentionShape& shape, int tiling, std::span<const KvRow> rows)
-      : plan_{.shape = shape, .tiling = tiling},
+  Planner(const AttentionShape& shape, int tiling, int cluster_blocks, std::span<const KvRow> rows)
+      : plan_{.shape = shape, .tiling = tiling, .cluster_blocks = cluster_blocks},
         tiling_(kAttentionTilings[plan_.tiling]),
         rows_(rows),
         group_(shape.heads / shape.kv_heads) {}
@@ -142,15 +155,16 @@ class Planner {
   void assign_blocks(int sm_count) {
     const double item_load = static_cast<double>(plan_.shape.kv_heads * tiling_.blocks_per_head()) / sm_count;
     double fair_steps = 0;
-    for (const AttentionItem& tile : tiles_) fair_steps += steps(tile) * item_load;
+    for (const AttentionItem& tile : tiles_)
+      fair_steps += steps(tile) * ceil_div(tile.queries, tiling_.tile_queries) * item_load;
     // A tree's node costs up to a turn. Tails take as many paths as leaves one tail for each SM.
     const auto nodes = std::ranges::count_if(rows_, [](const KvRow& row) { return row.path != 0; });
     const double fair_turns = static_cast<double>(nodes) * item_load;
     tail_paths_ = std::min(static_cast<int>(std::ceil(fair_turns)), kMaxTailPaths);
-    const bool one_block = tiling_.kernel == AttentionKernel::kSpecialized;
+    const bool one_block = tiling_.kernel == AttentionKernel::kSm90Wide;
     const ItemShares shares = one_block ? kOneBlockShares : kTwoBlockShares;
     for (const AttentionItem& tile : tiles_) {
-      const double slack = 1.25 + (one_block ? 0 : static_cast<double>(tile.queries) / tiling_.tile_queries);
+      const double slack = 1.25 + (one_block ? 0 : std::min(1.0, 1.0 * tile.queries / tiling_.tile_queries));
       int folded_end = shared_end(tile);
       if (steps(tile) > slack * fair_steps + kFoldSteps) {
         const int first_end = item_end(tile.lo, folded_end, shares.first * fair_steps);
@@ -169,8 +183,8 @@ class Planner {
   void try_to_fuse(int sm_count, std::span<const KvSegment> segments) {
     const size_t blocks = items_.size() * plan_.shape.kv_heads * tiling_.blocks_per_head();
     const size_t floats = size_t{1} * plan_.partial_count * plan_.shape.kv_heads * partial_floats(tiling_.size);
-    if (tiling_.kernel != AttentionKernel::kSm90 || group_ > kMaxFusedGroup || std::cmp_greater(blocks, 2 * sm_count) ||
-        floats > kCounters || !decode_apart(segments, rows_)) {
+    if (tiling_.kernel != AttentionKernel::kSm90Narrow || plan_.cluster_blocks > 1 || group_ > kMaxFusedGroup ||
+        std::cmp_greater(blocks, 2 * sm_count) || floats > kCounters || !decode_apart(segments, rows_)) {
       return;
     }
     plan_.fused = true;
@@ -179,6 +193,17 @@ class Planner {
       if (last != items_.rend()) last->folds_from = split.first_partial;
     }
     splits_.clear();
+  }
+
+  // Blocks that start early go wherever there is room, and two on one SM would set the pace for all. A fused
+  // plan's blocks are too short for that to matter.
+  void spread_blocks(const Device& device) {
+    size_t blocks = 0;
+    for (const AttentionItem& item : items_) blocks += ceil_div(item.queries, tiling_.tile_queries);
+    blocks *= plan_.shape.kv_heads * tiling_.blocks_per_head();
+    if (device.hopper && !plan_.fused && std::cmp_less_equal(blocks, device.sm_count)) {
+      plan_.least_shared_bytes = device.sm_shared_bytes / 2;
+    }
   }
 
   AttentionPlan upload(Queue& queue) {
@@ -217,13 +242,14 @@ class Planner {
   }
 
   void add_queries(const KvRow& row, int tree_base, size_t first_tile) {
+    const int tile_queries = tiling_.tile_queries * plan_.cluster_blocks;
     const int end = (plan_.row_count + 1) * group_;
     for (int query = end - group_; query < end;) {
-      if (tiles_.size() == first_tile || tiles_.back().queries == tiling_.tile_queries ||
+      if (tiles_.size() == first_tile || tiles_.back().queries == tile_queries ||
           tiles_.back().path_base != tree_base || !can_join(tiles_.back(), query, row.lo, row.hi)) {
         tiles_.push_back({.first_query = query, .lo = row.lo, .hi = row.hi, .path_base = tree_base});
       }
-      const int taken = std::min(end - query, tiling_.tile_queries - tiles_.back().queries);
+      const int taken = std::min(end - query, tile_queries - tiles_.back().queries);
       join(tiles_.back(), taken, row.lo, row.hi);
       query += taken;
     }
@@ -324,10 +350,14 @@ size_t page_layer_bytes(const Device& device, const AttentionShape& shape) {
 
 const AttentionPlan* plan_attention(Queue& queue, const AttentionShape& shape, std::span<const KvSegment> segments,
                                     std::span<const KvRow> rows) {
-  Planner planner(shape, choose_tiling(queue.device(), shape, segments, rows), rows);
+  const int tiling = choose_tiling(queue.device(), shape, segments, rows);
+  const int group = shape.heads / shape.kv_heads;
+  Planner planner(shape, tiling,
+                  choose_cluster_blocks(queue.device(), kAttentionTilings[tiling], group, segments, rows), rows);
   for (const KvSegment& segment : segments) planner.add_segment(segment);
   planner.assign_blocks(queue.device().sm_count);
   planner.try_to_fuse(queue.device().sm_count, segments);
+  planner.spread_blocks(queue.device());
   const AttentionPlan plan = planner.upload(queue);
   return new (queue.take_input_memory(sizeof(AttentionPlan)).host) AttentionPlan(plan);
 }

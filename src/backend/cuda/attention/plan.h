@@ -14,10 +14,7 @@
 // prepares its own queries, the block whose keys include the new one stores that first, and a tile's last block folds
 // the partials as they arrive.
 //
-// In a page, a layer is [kv_heads][K, V] *planes*, and a plane is [kPageSlots][padded head size] of BF16. V has each
-// run of 32 dimensions transposed as 4 x 4 pairs, so that a thread's share of the tensor cores' result is 8
-// neighbouring dimensions. An FP8 plane has a byte for each value (see `fp8_position`), and then a word for each slot:
-// the power of two that widens its codes, twice in BF16.
+// On Hopper a tile may be twice as large, and go to a *cluster* of two blocks. Each copies half of the keys to both.
 #pragma once
 
 #include <algorithm>
@@ -26,15 +23,16 @@
 #include <cstdint>
 
 #include "backend/attention.h"
+#include "backend/cuda/attention/plane.h"
 #include "backend/cuda/runtime/queue.h"
 
 namespace stretto {
 namespace cuda {
 
 enum class AttentionKernel : uint8_t {
-  kSm80,         // mma.sync.
-  kSm90,         // wgmma in one warpgroup, which also copies. It starts quickly, and two blocks can share an SM.
-  kSpecialized,  // wgmma in two warpgroups that share the keys, while a third copies them.
+  kSm80,        // mma.sync.
+  kSm90Narrow,  // wgmma in one warpgroup, while another copies. Two blocks can share an SM.
+  kSm90Wide,    // wgmma in two warpgroups that share the keys, while a third copies them.
 };
 
 struct AttentionTiling {
@@ -44,11 +42,11 @@ struct AttentionTiling {
   int step_keys;
   int stages;  // Steps of K or of V that shared memory holds; even.
 
-  // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. kSm90 gives the slices to
+  // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. kSm90Narrow gives the slices to
   // different blocks, which all compute the logits; the others to warps of one block, which each compute a part.
-  constexpr int slice_size() const { return std::min(size, kernel == AttentionKernel::kSpecialized ? 256 : 128); }
+  constexpr int slice_size() const { return std::min(size, kernel == AttentionKernel::kSm90Wide ? 256 : 128); }
   constexpr int slices() const { return size / slice_size(); }
-  constexpr int blocks_per_head() const { return kernel == AttentionKernel::kSm90 ? slices() : 1; }
+  constexpr int blocks_per_head() const { return kernel == AttentionKernel::kSm90Narrow ? slices() : 1; }
 
   // Such a slice leaves no registers for the sums of earlier chunks, which change only once a chunk.
   constexpr bool folds_in_memory() const { return slice_size() > 128; }
@@ -57,29 +55,11 @@ struct AttentionTiling {
 // A shape takes the first that is large enough and that the device can run. Where Hopper has two for one size they give
 // the same bits, and a pass with many queries takes the second.
 inline constexpr AttentionTiling kAttentionTilings[] = {
-    {64, AttentionKernel::kSm90, 64, 64, 4},          {64, AttentionKernel::kSm80, 64, 64, 4},
-    {128, AttentionKernel::kSm90, 64, 64, 4},         {128, AttentionKernel::kSpecialized, 128, 64, 8},
-    {128, AttentionKernel::kSm80, 64, 64, 4},         {256, AttentionKernel::kSm90, 64, 64, 4},
-    {256, AttentionKernel::kSpecialized, 128, 64, 4}, {256, AttentionKernel::kSm80, 32, 32, 4},
-    {512, AttentionKernel::kSpecialized, 64, 64, 2},  {512, AttentionKernel::kSm80, 32, 32, 2},
-};
-
-// The sizes within a plane.
-struct PlaneLayout {
-  int size = 0;  // Of a padded head.
-  bool fp8 = false;
-
-  constexpr int slot_bytes() const { return fp8 ? size : 2 * size; }
-  constexpr int scale_offset(int slot) const { return kPageSlots * slot_bytes() + 4 * slot; }
-  constexpr int bytes() const { return scale_offset(fp8 ? kPageSlots : 0); }
-
-  // In each run of this many dimensions, eights from the first half alternate with eights from the second. Neighbouring
-  // threads, which widen 16 codes each, then write to different banks of shared memory.
-  constexpr int fp8_run() const { return std::min(size, 128); }
-  constexpr int fp8_position(int index) const {
-    const int half = fp8_run() / 2;
-    return (index & -fp8_run()) + (index & (half - 1)) / 8 * 16 + ((index & half) != 0 ? 8 : 0) + index % 8;
-  }
+    {64, AttentionKernel::kSm90Narrow, 64, 64, 4},  {64, AttentionKernel::kSm80, 64, 64, 4},
+    {128, AttentionKernel::kSm90Narrow, 64, 64, 4}, {128, AttentionKernel::kSm90Wide, 128, 64, 8},
+    {128, AttentionKernel::kSm80, 64, 64, 4},       {256, AttentionKernel::kSm90Narrow, 64, 64, 4},
+    {256, AttentionKernel::kSm90Wide, 128, 64, 4},  {256, AttentionKernel::kSm80, 32, 32, 4},
+    {512, AttentionKernel::kSm90Wide, 64, 64, 2},   {512, AttentionKernel::kSm80, 32, 32, 2},
 };
 
 PlaneLayout plane_layout(const Device& device, const AttentionShape& shape);
@@ -120,6 +100,9 @@ struct alignas(16) AttentionItem {
   int32_t folds_from = -1;                // In a fused plan, the tile's first partial if this item is to fold them.
   uint64_t paths[kMaxTailPaths] = {};     // As in KvRow.
 
+  // The keys before this lie in their own slots.
+  constexpr int in_place_end() const { return path_count > 0 && path_base < hi ? path_base : hi; }
+
   constexpr int turns(int step_end) const { return path_count > 1 && step_end > path_base ? path_count : 1; }
 };
 
@@ -143,6 +126,8 @@ class AttentionPlan {
  public:
   AttentionShape shape;
   int tiling = 0;  // In kAttentionTilings.
+  int cluster_blocks = 1;
+  int least_shared_bytes = 0;  // For a block, so that it has its SM to itself.
   bool fused = false;
   int row_count = 0;
   int item_count = 0;

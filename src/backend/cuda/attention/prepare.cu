@@ -7,7 +7,7 @@ namespace {
 constexpr int kWarps = 4;
 
 // Beyond this many blocks for each SM, a warp takes several heads and reuses its angles.
-constexpr int kBlocksPerSm = 16;
+constexpr int kBlocksPerSm = 4;
 
 struct Preparation {
   AttentionShape shape;
@@ -33,13 +33,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   HeadPreparer<kPerLane> preparer(op, work.shape, row, exchange[warp]);
 
   await_inputs();
+  int head = work.first_head + blockIdx.y * kWarps + warp;
+  if (head >= end_head) return;
   preparer.load_angles();
-  for (int head = work.first_head + blockIdx.y * kWarps + warp; head < end_head; head += gridDim.y * kWarps) {
-    auto values = preparer.load(head);
+  for (auto next = preparer.load(head); head < end_head; head += gridDim.y * kWarps) {
+    auto values = next;
+    if (head + gridDim.y * kWarps < end_head) next = preparer.load(head + gridDim.y * kWarps);
     preparer.transform(head, values);
     if (head < heads) {
       const int64_t query = (head / group * gridDim.x + row) * int64_t{group} + head % group;
-      preparer.store_bf16(values, work.plane.size, work.queries + query * work.plane.size + threadIdx.x % kWarpSize);
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        const int dimension = preparer.dimension(i);
+        if (i * kWarpSize < work.plane.size) work.queries[query * work.plane.size + dimension] = to_bf16(values.x[i]);
+      }
     } else {
       preparer.store_kv(head, values, {work.plane.size, kFp8}, slot);
     }

@@ -22,12 +22,11 @@ __device__ void store_fp8(const float (&x)[kPerLane], PlaneLayout layout, std::b
   const int rounded_up = static_cast<int>((__float_as_uint(warp_max(largest) / kLargestE4m3) + 0x7FFFFF) >> 23);
   const int exponent = min(max(rounded_up - kFloatBias, kLeastExponent), kMostExponent);
   const auto power = [](int n) { return __int_as_float((kFloatBias + n) << 23); };
-  auto* codes = reinterpret_cast<uint8_t*>(plane) + slot * layout.slot_bytes();
+  auto* codes = reinterpret_cast<uint8_t*>(plane) + layout.offset(slot, position / 16) + position % 16;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (i * kWarpSize >= layout.size) break;
-    codes[layout.fp8_position(i * kWarpSize + position)] =
-        __nv_cvt_float_to_fp8(x[i] * power(-exponent), __NV_SATFINITE, __NV_E4M3);
+    codes[layout.offset(0, 2 * i)] = __nv_cvt_float_to_fp8(x[i] * power(-exponent), __NV_SATFINITE, __NV_E4M3);
   }
   const float widening = power(kE4m3Exponent + exponent);
   if (position == 0) *reinterpret_cast<uint32_t*>(plane + layout.scale_offset(slot)) = pack_bf16(widening, widening);
@@ -109,14 +108,16 @@ class HeadPreparer {
     const int position = is_value(head) ? lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2 : lane;
     std::byte* plane = slot.page + op_.layer_offset + (2 * index(head) + is_value(head)) * layout.bytes();
     if (layout.fp8) return store_fp8(values.x, layout, plane, slot.index, position);
-    store_bf16(values, layout.size, reinterpret_cast<uint16_t*>(plane) + slot.index * layout.size + position);
+    store_swizzled(values, layout.size, plane, slot.index, position);
   }
 
-  // `to` is the place of this lane's first dimension.
-  __device__ static void store_bf16(const Head& values, int padded_size, uint16_t* to) {
+  // `position` is where this lane's values go in each run of 32.
+  __device__ static void store_swizzled(const Head& values, int padded_size, std::byte* rows, int row, int position) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWarpSize < padded_size) to[i * kWarpSize] = to_bf16(values.x[i]);
+      if (i * kWarpSize >= padded_size) break;
+      std::byte* piece = rows + swizzled_offset(padded_size, row, 4 * i + position / 8);
+      reinterpret_cast<uint16_t*>(piece)[position % 8] = to_bf16(values.x[i]);
     }
   }
 

@@ -22,6 +22,7 @@ struct AttentionWork {
   int head_size;
   int padded_size;
   int query_count;
+  int cluster_blocks;
   size_t layer_offset;
   const KvRow* rows;
   const std::byte* const* pages;
@@ -52,7 +53,6 @@ struct AttentionWork {
 
 void attend_sm80(Queue& queue, const AttentionPlan& plan, const AttentionWork& work);
 void attend_sm90(Queue& queue, const AttentionPlan& plan, const AttentionWork& work);
-void attend_specialized(Queue& queue, const AttentionPlan& plan, const AttentionWork& work);
 
 // Launches L<plan.tiling, whether the cache is FP8>::kernel(), among the tilings for kKernel.
 template <template <int, bool> class L, AttentionKernel kKernel, int kTiling = 0>
@@ -62,18 +62,17 @@ void launch_tiling(Queue& queue, const AttentionPlan& plan, const AttentionWork&
     if constexpr (kAttentionTilings[kTiling].kernel == kKernel) {
       constexpr AttentionTiling kShape = kAttentionTilings[kTiling];
       const char* name = kShape.size == 512 ? "attend, 512" : kShape.size == 256 ? "attend, 256" : "attend";
-      const int blocks = plan.item_count * work.kv_heads * kShape.blocks_per_head();
+      const int blocks = plan.item_count * work.kv_heads * kShape.blocks_per_head() * plan.cluster_blocks;
       const auto launch = [&](auto layout) {
-        queue.launch(name, layout.kernel(), blocks, layout.kThreads, layout.kSharedBytes, work);
+        queue.launch_clusters(plan.cluster_blocks, name, layout.kernel(), blocks, layout.kThreads,
+                              std::max(layout.kSharedBytes, plan.least_shared_bytes), work);
       };
       queue.device().fp8_kv ? launch(L<kTiling, true>()) : launch(L<kTiling, false>());
     }
   }
 }
 
-// A kernel's layout adds kThreads, kCopyThreads (the first of them, which copy), kSharedBytes, kValueSize (how much of
-// V a block reads), and for rows of BF16 in shared memory: bytes(size) of a step's, and offset(size, row, piece) of 16
-// bytes among them.
+// A kernel's layout adds kThreads and kSharedBytes.
 template <int kTiling, bool kFp8Cache>
 struct TileShape {
   static constexpr bool kFp8 = kFp8Cache;

@@ -5,7 +5,19 @@
 
 namespace stretto::cuda {
 
-// Barriers are named by their shared address.
+// One of a block's 16 hardware barriers, for `kThreads` of its threads. __syncthreads takes number 0.
+template <int kThreads>
+__device__ __forceinline__ void sync_threads(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
+// Counts toward such a barrier without waiting for it.
+template <int kThreads>
+__device__ __forceinline__ void signal_threads(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
+// The other barriers are named by their shared address.
 __device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -17,6 +29,11 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
 // Arrives later, once all of this thread's earlier `copy_async` calls are done.
 __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Holds the phase open until all of this thread's earlier `copy_async` calls are done, without counting as an arrival.
+__device__ __forceinline__ void expect_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits for the end of the phase of this parity. A new barrier counts as having ended an odd one.

@@ -19,6 +19,7 @@ struct Launch {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
+  int cluster_blocks = 1;
   int first_argument = 0;
 };
 

@@ -80,14 +80,22 @@ void Launcher::prepare(LaunchList& list) {
 }
 
 void Launcher::launch(const Launch& launch, bool overlap) {
-  cudaLaunchAttribute early_start{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = launch.grid,
                                   .blockDim = launch.block,
                                   .dynamicSmemBytes = static_cast<size_t>(launch.shared_bytes),
                                   .stream = stream(),
-                                  .attrs = &early_start,
-                                  .numAttrs = overlap ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = count};
   const cudaError_t status = cudaLaunchKernelExC(&config, launch.kernel, arguments_.data() + launch.first_argument);
   if (status != cudaSuccess) check(status, strformat("launch {}", launch.name).c_str());
 }

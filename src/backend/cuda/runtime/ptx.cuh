@@ -41,6 +41,11 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, int by
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same for all 16 bytes. A count of bytes costs several instructions, which would hold up a lone copying warp.
+__device__ __forceinline__ void copy_piece(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 // The same for 4 bytes.
 __device__ __forceinline__ void copy_word_async(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
@@ -57,10 +62,14 @@ __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
   return policy;
 }
 
-__device__ __forceinline__ void copy_async(uint32_t to, const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from), "r"(bytes),
-               "l"(policy)
+// Reads 16 bytes past L1, and stays where it is written, so that it can be asked for long before it is used.
+__device__ __forceinline__ uint4 load_global(const void* from, uint64_t policy) {
+  uint4 words;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from), "l"(policy)
                : "memory");
+  return words;
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -32,6 +32,34 @@ __device__ __forceinline__ void copy_bulk(uint32_t to, const void* from, int byt
       : "memory");
 }
 
+// The same copy into both blocks of a cluster of two, each of which has the barrier at the same address.
+__device__ __forceinline__ void multicast_bulk(uint32_t to, const void* from, int bytes, uint32_t barrier,
+                                               uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(uint16_t{0b11}), "l"(policy)
+      : "memory");
+}
+
+// The address at which block `rank` of the cluster has what this block has at `address`.
+__device__ __forceinline__ uint32_t address_in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Arrives at a barrier of any block of the cluster.
+__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// A barrier for all threads of a cluster that have not ended. It shows them each other's new barriers, and orders no
+// other memory.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+                   : "memory");
+}
+
 __device__ __forceinline__ void prefetch_bulk(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -49,16 +77,28 @@ __device__ __forceinline__ void copy_box(uint32_t to, const CUtensorMap& map, in
       : "memory");
 }
 
-// Describes to wgmma 16 columns of swizzled rows of 128 bytes: groups of eight rows lie 1,024 bytes apart.
-__device__ __forceinline__ uint64_t describe_operand(uint32_t address, int step) {
-  constexpr uint64_t kLayout = 1ULL << 62 | (1024ULL >> 4) << 32;
-  return kLayout | ((address >> 4) + 2 * step);
+// The same copy into both blocks of a cluster of two.
+__device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& map, int row, int column,
+                                              uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t{0b11})
+      : "memory");
 }
 
-// The same rows as a transposed operand: 16 of them, whose 64 columns are the outer dimension. Any
-// further columns follow in panels of 64 such rows.
-__device__ __forceinline__ uint64_t describe_transposed(uint32_t address, int step) {
-  return describe_operand(address + step * 16 * 128, 0) | (64 * 128 >> 4) << 16;
+// Describes to wgmma 16 columns of swizzled rows of 128 bytes. Groups of eight rows lie `group_bytes` apart.
+__device__ __forceinline__ uint64_t describe_operand(uint32_t address, int step, uint64_t group_bytes = 1024) {
+  const uint64_t layout = 1ULL << 62 | (group_bytes >> 4) << 32;
+  constexpr uint32_t kWithinBlock = 0x3FFFF;  // In a cluster, the upper bits of an address hold the block's rank.
+  return layout | (((address & kWithinBlock) >> 4) + 2 * step);
+}
+
+// The same rows as a transposed operand: 16 of them, whose 64 columns are the outer dimension. The next 64 columns lie
+// `panel_bytes` further on.
+__device__ __forceinline__ uint64_t describe_transposed(uint32_t address, int step, int group_bytes = 1024,
+                                                        int panel_bytes = 64 * 128) {
+  return describe_operand(address + step * 2 * group_bytes, 0, group_bytes) | (panel_bytes >> 4) << 16;
 }
 
 // Keeps the compiler from moving its own uses of the sums across this point.

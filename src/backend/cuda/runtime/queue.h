@@ -25,7 +25,7 @@ namespace stretto::cuda {
 class Launcher;
 
 inline constexpr int kMaxScores = 1 << 16;  // Before one `submit`.
-inline constexpr int kCounters = 1 << 22;
+inline constexpr int kCounters = 1 << 23;
 inline constexpr int kMaxExperts = 1 << 16;
 
 class Queue {
@@ -40,7 +40,14 @@ class Queue {
   template <class... Parameters>
   void launch(const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes,
               std::type_identity_t<Parameters>... arguments) {
-    launches_.add({name, reinterpret_cast<const void*>(kernel), grid, block, shared_bytes});
+    launch_clusters(1, name, kernel, grid, block, shared_bytes, arguments...);
+  }
+
+  // On Hopper, each `cluster_blocks` consecutive blocks run at the same time and reach each other's shared memory.
+  template <class... Parameters>
+  void launch_clusters(int cluster_blocks, const char* name, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+                       int shared_bytes, std::type_identity_t<Parameters>... arguments) {
+    launches_.add({name, reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, cluster_blocks});
     (launches_.add_argument(arguments), ...);
   }
 
