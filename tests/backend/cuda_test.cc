@@ -18,6 +18,11 @@ namespace {
 constexpr int kRowCounts[] = {1,   8,   9,   16,  17,  33,  65,   72,   80,   100,  130,  160,  192,  200,
                               256, 300, 440, 500, 670, 750, 1100, 1400, 1800, 2048, 2300, 2680, 3500, 4090};
 
+// With many outputs a matrix has one split. These rows leave a wave of its items partly empty, which stream-K evens
+// out. The last are enough for clusters too.
+constexpr int kStreamedOutputs = 9100;
+constexpr int kStreamedRows[] = {257, 330, 385, 449, 640, 1100};
+
 class CudaTest : public BackendTest {
  protected:
   void SetUp() override {
@@ -101,6 +106,27 @@ TEST_P(CudaTest, EveryTilingOfASplitKMatmulGivesTheSameBits) {
       if (5 + rows > all_rows) break;
       backend().matmul({.x = x.slice(5, rows), .weights = matrix.get(), .out = out.slice(0, rows)});
       EXPECT_TRUE(same_bits(read(out.slice(0, rows)), all.slice(5, rows))) << rows << " rows";
+    }
+  }
+}
+
+TEST_P(CudaTest, StreamKGivesTheBitsOfWholeItems) {
+  const Rows x = random_rows(brief() ? 330 : 1100, 4136, operand());
+  const Rows out = make_rows(x.count, kStreamedOutputs);
+  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8, WeightFormat::kAffine4}) {
+    const Rows inputs = x.columns(0, format == WeightFormat::kAffine4 ? 4032 : x.width);
+    const auto matrix = backend().load(
+        {.parts = {random_weights(out.width, inputs.width, {.format = format, .overlapping_rows = true}).view}});
+    for (int first = 0; first < x.count; first += 32) {
+      const int count = std::min(32, x.count - first);
+      backend().matmul({.x = inputs.slice(first, count), .weights = matrix.get(), .out = out.slice(first, count)});
+    }
+    const Floats narrow = read(out);
+    for (const int rows : kStreamedRows) {
+      if (rows > x.count) break;
+      const Rows wide = make_rows(rows, out.width);
+      backend().matmul({.x = inputs.slice(0, rows), .weights = matrix.get(), .out = wide});
+      EXPECT_TRUE(same_bits(read(wide), narrow.slice(0, rows))) << rows << " rows, format " << static_cast<int>(format);
     }
   }
 }
@@ -272,6 +298,20 @@ TEST_P(Fp8ActivationsTest, EveryTilingGivesTheSameBits) {
     for (const int rows : kRowCounts) {
       if (5 + rows > x.count) break;
       EXPECT_TRUE(same_bits(multiply(*matrix, x.slice(5, rows)), all.slice(5, rows))) << rows << " rows";
+    }
+  }
+}
+
+TEST_P(Fp8ActivationsTest, StreamKGivesTheBitsOfWholeItems) {
+  const Rows x = random_rows(brief() ? 330 : 1100, 8256, operand());
+  const auto matrix = backend().load(
+      {.parts = {
+           random_weights(kStreamedOutputs, x.width, {.format = WeightFormat::kFp8, .overlapping_rows = true}).view}});
+  for (const int rows : kStreamedRows) {
+    if (rows > x.count) break;
+    const Floats wide = multiply(*matrix, x.slice(0, rows));
+    for (int first = 0; first + 32 <= rows; first += 96) {
+      EXPECT_TRUE(same_bits(multiply(*matrix, x.slice(first, 32)), wide.slice(first, 32))) << rows << " rows";
     }
   }
 }

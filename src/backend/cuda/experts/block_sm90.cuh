@@ -82,6 +82,7 @@ struct PlainStages {
 // Wide groups need the registers of the copying warps, which only a whole warpgroup can give up.
 template <class Stages, bool kWide>
 struct Sm90Block : Stages {
+  static constexpr bool kWgmma = true;
   static constexpr int kRowWarps = kWide ? 3 : 1;
   static constexpr int kWeightArrivals = 1;
   static constexpr int kResident = kWide ? 1 : 2;

@@ -7,6 +7,7 @@ namespace {
 
 template <Packing kPacking>
 struct Sm80Block : NarrowStages<kPacking, MmaStages> {
+  static constexpr bool kWgmma = false;
   static constexpr int kRowWarps = 1;
   static constexpr int kWeightArrivals = kWarpSize;
 

@@ -4,8 +4,9 @@
 // An item of a down projection waits only for the inner rows of its own group, so memory never idles between the
 // matmuls. That wait ends, since it is for items that were handed out earlier.
 //
-// A `Block` says at which widths it multiplies and how (multiply), how a stage is laid out at each (stage_blocks,
-// x_boxes, x_start), how many warps gather (kRowWarps), and how weights are copied (copy_weights, kWeightArrivals).
+// A `Block` says at which widths it multiplies and how (multiply, kWgmma), how a stage is laid out at each
+// (stage_blocks, x_boxes, x_start), how many warps gather (kRowWarps), and how weights are copied (copy_weights,
+// kWeightArrivals).
 #pragma once
 
 #include "backend/cuda/experts/schedule.cuh"
@@ -26,11 +27,6 @@ __device__ __forceinline__ void with_width(int rows, Visit visit) {
     if (rows > kWidth) return with_width<Block, kIndex + 1>(rows, visit);
   }
   visit.template operator()<kWidth>();
-}
-
-// `copy_async` of all 16 bytes. A count of bytes costs several instructions, which would hold up a lone copying warp.
-__device__ __forceinline__ void copy_piece(uint32_t to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 template <class Block>
@@ -222,7 +218,7 @@ __device__ __forceinline__ void multiply_groups(const ExpertsParams& params, int
 #pragma unroll 1
   for (Ticket ticket = tickets.take(); ticket.rows > 0; ticket = tickets.take()) {
     const MatmulParams& matmul = params.matmuls[ticket.phase];
-    const Item item{ticket.tile, ticket.first_row, ticket.rows, 0, 1};
+    const Item item{ticket.tile, ticket.first_row, ticket.rows};
     const float2 row_scales = load_row_scales(matmul.weights, item.tile);
     with_width<Block>(item.rows, [&]<int kRows>() {
       Sums<kRows> sums = {};
@@ -246,7 +242,7 @@ __device__ __forceinline__ void run_experts(const ExpertsParams& params) {
   extern __shared__ __align__(1024) std::byte shared[];
   const MatmulParams& layout = params.matmuls[0];
   // The shuffle keeps the compiler from working the address out again at each turn of the ring.
-  const Ring ring(layout, __shfl_sync(kAllLanes, shared_address(shared), 0));
+  const Ring ring(layout, __shfl_sync(kAllLanes, shared_address(shared), 0), Block::kWgmma);
   Board& board = *reinterpret_cast<Board*>(shared + params.board_offset);
   const Tickets tickets(board, layout.lanes_free);
   tickets.initialize(kTileWarps + Block::kRowWarps);

@@ -42,6 +42,13 @@ template <Packing kPacking, bool kF16Scales, int kRows>
 class BlockMultiplier {
  public:
   __device__ __forceinline__ void multiply(const PackedMatrix& weights, uint32_t block, uint32_t x, Sums<kRows>& sums) {
+    multiply(weights, block, x, sums, [] {});
+  }
+
+  // Calls `decoded()` before it reads x.
+  template <class Decoded>
+  __device__ __forceinline__ void multiply(const PackedMatrix& weights, uint32_t block, uint32_t x, Sums<kRows>& sums,
+                                           Decoded decoded) {
     Operands operands[kWarps];
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
@@ -53,6 +60,7 @@ class BlockMultiplier {
     }
     static_assert(kGroupBlocks == 2);
     starts_group_ = !starts_group_;
+    decoded();
     if (pairs_warps(kRows) && is_second_of_pair()) x += kRows / 2 * kRowBytes;
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll

@@ -164,10 +164,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     last.await_full();
     return prefetch_weights(few.next);
   }
-  Item item = find_item<kFewTileRows>(matmul, blockIdx.x);
-  const int first_block = matmul.split_starts[item.first_split];
-  const int blocks = matmul.split_starts[item.first_split + 1] - first_block;
-  const Columns columns{first_block * kBlockColumns, blocks * kBlockColumns};
+  Item item = item_at<kFewTileRows>(matmul, blockIdx.x);
+  const int blocks = item.end_block - item.first_block;
+  const Columns columns{item.first_block * kBlockColumns, blocks * kBlockColumns};
   float2 row_scales = load_row_scales(matmul.weights, item.tile);
   if (few.norm.x.data != nullptr) {
     normalize_rows(few, columns, shared);
@@ -186,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     } else {
       multiply_split<kPacking, false>(matmul.weights, ring, x, blocks, sums);
     }
-    if (matmul.split_k) return finish_split_k<kFewTileRows>(matmul, item, row_scales, sums);
+    if (matmul.k_parts > 1) return finish_split_k<kFewTileRows>(matmul, item, row_scales, sums);
     store_outputs<kFewTileRows>(matmul, item, row_scales, sums);
     __syncwarp();
     item.tile += gridDim.x;

@@ -18,8 +18,17 @@ constexpr int split_start(int blocks, int splits, int split) {
   return std::min(split * ceil_div(blocks, kGroupBlocks) / splits * kGroupBlocks, blocks);
 }
 
-// Blocks of threads take items in turn. An item is a tile of weights times a tile of rows: over all the matrix's
-// splits, or over one if the matmul is `split_k`. Either way the splits are added in order, so the bits are the same.
+// Blocks of threads take items in turn. An item is a tile of weights times a tile of rows. Two kinds of matmul cut
+// items along the inputs, so as to keep every SM busy, and both give the bits of uncut items:
+//
+// With split-K, there are too few items. `k_parts` neighbouring blocks take one or two splits each at the same time,
+// and the splits are then added in order.
+//
+// With stream-K, the last wave of items would be partly empty. So the last two waves are laid end to end and cut into
+// equal lengths, one for each block. A block that stops within an item sends its sums to the next, which goes on.
+//
+// On Hopper, a matmul of many rows runs in clusters of two, which spares L2 a third of its traffic. A cluster takes an
+// item of two neighbouring tiles of weights, one for each block, and the blocks take turns to copy x to both.
 struct MatmulParams {
   PackedMatrix weights;
   Rows x;
@@ -30,9 +39,11 @@ struct MatmulParams {
   float scale = 1;
   bool accumulate = false;
   bool paired_out = false;  // Whether neighbouring outputs can be stored as one.
-  bool split_k = false;
-  float* partials = nullptr;  // A tile of sums for each block of threads; in Queue::counters with split-K.
-  int box_rows = 0;           // Of x in one copy. The copy engine is slow to fill in rows that do not exist.
+  int k_parts = 1;
+  int cluster_shift = 0;      // 1 for clusters of two.
+  int dealt_items = 0;        // Those that are taken in turn, which with stream-K is not all.
+  float* partials = nullptr;  // A tile of sums for each block of threads.
+  float* mail = nullptr;      // Queue::counters, for the tiles of sums that blocks send each other.
   int stages = 0;             // Of the ring in shared memory.
   int stage_bytes = 0;
   int x_offset = 0;         // Within a stage.
@@ -40,6 +51,16 @@ struct MatmulParams {
   bool reads_once = false;  // Whether L2 should drop the weights first.
   bool lanes_free = false;  // Whether every lane frees a stage, rather than one for its warp.
 };
+
+// With clusters, an item is the work of both blocks.
+constexpr int count_items(const MatmulParams& matmul) {
+  return matmul.row_tiles * (matmul.weights.tiles >> matmul.cluster_shift) * matmul.k_parts;
+}
+
+// In how many lengths stream-K may cut an item: its splits, or else its groups of columns.
+constexpr int count_lengths(const PackedMatrix& weights) {
+  return weights.splits > 1 ? weights.splits : ceil_div(weights.blocks, kGroupBlocks);
+}
 
 // A stage holds one or two blocks of weights and then the same columns of x, aligned for their swizzle.
 inline constexpr int kSwizzleBytes = 1024;
@@ -53,6 +74,9 @@ struct MatmulKernel {
 inline constexpr int kMaxPairedRows = 32;  // Up to here the registers hold two blocks of threads.
 inline constexpr int kMaxNarrowRows = 72;  // Up to here a matmul waits for memory rather than for the tensor cores.
 inline constexpr int kMaxSplitKRows = 224;
+
+// Only these have stream-K and clusters. Narrow tiles wait for memory, which a partly empty wave keeps just as busy.
+constexpr bool is_wide(int tile_rows) { return tile_rows > kMaxNarrowRows; }
 
 // Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
 constexpr bool holds_totals(int tile_rows) { return tile_rows > kMaxNarrowRows && tile_rows <= 136; }
@@ -71,7 +95,7 @@ inline constexpr int kMinStages = 3;  // A warp holds two while it waits for the
 // makes it 65 rows.
 inline constexpr int kSm80TileRows[] = {8, 16, 32, 48, 72, 96, 128};
 inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 88, 112, 128, 136, 168, 192, 224, 256};
-inline constexpr int kFp8TileRows[] = {8, 16, 32, 64, 96, 128, 144, 224, 256};
+inline constexpr int kFp8TileRows[] = {8, 16, 32, 64, 96, 128, 144, 256};
 
 // Calls visit.template operator()<tile_rows>(), for a width among kChoices.
 template <const auto& kChoices, size_t kIndex = 0, class Visit>
@@ -92,7 +116,14 @@ constexpr int sm80_stage_blocks(Packing packing, int tile_rows) {
 MatmulKernel<MatmulParams> sm80_matmul_kernel(Packing packing, int tile_rows);
 
 inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
-using Sm90Kernel = MatmulKernel<MatmulParams, CUtensorMap>;
+
+// The copy engine is slow to fill in rows that do not exist, so the last tile of x has a map whose box is its own size.
+struct RowMaps {
+  CUtensorMap whole;
+  CUtensorMap last;
+};
+
+using Sm90Kernel = MatmulKernel<MatmulParams, RowMaps>;
 
 // Each of these has a source file of its own, since they take long to compile.
 Sm90Kernel sm90_float_kernel(Packing packing, int tile_rows);

@@ -44,7 +44,8 @@ enum class Kernels : uint8_t { kSm80, kSm90, kSm90Fp8 };
 struct Tiling {
   Kernels kernels = Kernels::kSm80;
   int tile_rows = 0;
-  bool split_k = false;
+  int k_parts = 1;
+  bool stream_k = false;
 };
 
 Kernels choose_kernels(const Device& device, const PackedMatrix& weights, bool may_round_rows = true) {
@@ -58,15 +59,15 @@ std::span<const int> tile_row_choices(Kernels kernels) {
   return kFp8TileRows;
 }
 
-// A rough count of cycles, good enough to rank tilings. Hopper's constants are fitted to the times of every tiling of
-// six matrices in four formats, where the choice is within 2% of the best on average.
+// A rough count of cycles, good enough to rank tilings. Over every tiling of six matrices in BF16 and FP8 on Hopper,
+// the choice is within about 2% of the best on average.
 double estimate_cycles(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
   constexpr double kL2BytesPerCycle = 40;  // This and the next are for one SM, when all are busy.
   constexpr double kMemoryBytesPerCycle = 13;
   constexpr double kMeetingCycles = 1000;
   const int tile_rows = tiling.tile_rows;
   const int row_tiles = ceil_div(rows, tile_rows);
-  const int parts = tiling.split_k ? weights.splits : 1;
+  const int parts = tiling.k_parts;
   const int items = weights.tiles * row_tiles * parts;
   const int waves = ceil_div(items, device.sm_count);
   const bool hopper = tiling.kernels != Kernels::kSm80;
@@ -76,19 +77,43 @@ double estimate_cycles(const Device& device, const PackedMatrix& weights, int ro
   const double arithmetic = !hopper ? 7 * std::max(tile_rows, 32) + 150
                             : fp8   ? 2 * tile_rows + 250
                                     : 4 * std::max(tile_rows, 64) + 100;
-  // The copy engine is slow to fill in the rows that the last tile lacks.
-  const int missing_rows = hopper && row_tiles > 1 ? row_tiles * tile_rows - rows : 0;
-  const double bytes = weights.block_bytes + (tile_rows + missing_rows) * kBlockColumns * (fp8 ? 1 : 2);
+  const double bytes = weights.block_bytes + tile_rows * kBlockColumns * (fp8 ? 1 : 2);
   // With few rows the stages are filled ahead of time, and what counts is how many SMs share the work.
   const bool streams = hopper && rows > kMaxNarrowRows;
   const double busy_share = streams ? static_cast<double>(items) / waves / device.sm_count : 1;
   const double block = std::max(arithmetic, bytes * busy_share / kL2BytesPerCycle);
-  const double reading = streams ? weights.tiles * (weights.block_bytes / kMemoryBytesPerCycle) / device.sm_count : 0;
+  // Where memory sets the pace, one tile of rows is measured to be a little faster than several.
+  const double read_bytes = weights.tiles * weights.block_bytes * (row_tiles > 1 ? 1.05 : 1);
+  const double reading = streams ? read_bytes / kMemoryBytesPerCycle / device.sm_count : 0;
 
   const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tile_rows) / kL2BytesPerCycle;
-  const int saves = tiling.split_k ? 1 : holds_totals(tile_rows) ? 0 : weights.splits - 1;
+  const int saves = (parts > 1) + (holds_totals(tile_rows) ? 0 : weights.splits / parts - 1);
+  if (tiling.stream_k) {
+    const int lengths = count_lengths(weights);
+    const double share = 1.0 * ceil_div(items * lengths, device.sm_count) / lengths;
+    return weights.blocks * std::max(share * std::max(arithmetic, bytes / kL2BytesPerCycle), reading) +
+           share * ((2 * saves + 1) * transfer + saves * kMeetingCycles) + 2 * transfer + kMeetingCycles;
+  }
   const double ending = (2 * saves + 1) * transfer + saves * kMeetingCycles;
   return weights.blocks * std::max(waves * block / parts, reading) + waves * ending;
+}
+
+// Blocks that wait for each other must all be on the device at once.
+bool can_run(const Device& device, const PackedMatrix& weights, int rows, Tiling tiling) {
+  const int tile_rows = tiling.tile_rows;
+  const int items = weights.tiles * ceil_div(rows, tile_rows);
+  const auto fits_mail = [&](int tiles) { return tiles * kTileRows * tile_rows <= kCounters; };
+  if (tiling.stream_k) {
+    // Within a split, these sums are in units of a scale that the next block would not know.
+    const bool scaled = tiling.kernels == Kernels::kSm90 && scales_sums(weights.packing) && weights.splits == 1;
+    return tiling.kernels != Kernels::kSm80 && is_wide(tile_rows) && !scaled && items > device.sm_count &&
+           items % device.sm_count != 0 && fits_mail(device.sm_count);
+  }
+  if (tiling.k_parts == 1) return true;
+  const bool whole_parts =
+      weights.splits == tiling.k_parts || (weights.splits == 2 * tiling.k_parts && tile_rows > kMaxNarrowRows);
+  return whole_parts && tile_rows <= kMaxSplitKRows && items * tiling.k_parts <= device.sm_count &&
+         fits_mail(items * weights.splits);
 }
 
 Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& weights, int rows) {
@@ -100,12 +125,11 @@ Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& 
     if (tile_rows < least_rows) continue;
     // The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
     if (rows > kManyRows && tile_rows % 64 != 0) continue;
-    const int split_k_items = weights.tiles * ceil_div(rows, tile_rows) * weights.splits;
-    const bool may_split_k = weights.splits > 1 && tile_rows <= kMaxSplitKRows && split_k_items <= device.sm_count &&
-                             split_k_items * kTileRows * tile_rows <= kCounters;
-    for (const bool split_k : {false, true}) {
-      if (split_k && !may_split_k) continue;
-      const Tiling tiling{kernels, tile_rows, split_k};
+    for (const Tiling tiling : {Tiling{kernels, tile_rows},
+                                {kernels, tile_rows, weights.splits},
+                                {kernels, tile_rows, 2},
+                                {kernels, tile_rows, 1, true}}) {
+      if (!can_run(device, weights, rows, tiling)) continue;
       const double cycles = estimate_cycles(device, weights, rows, tiling);
       if (cycles >= best_cycles) continue;
       best = tiling;
@@ -149,7 +173,7 @@ CUtensorMap map_rows(const Rows& x, int box_rows) {
     std::tuple<const std::byte*, int, int, int, int> key;
     CUtensorMap map;
   };
-  thread_local std::array<Known, 16> known{};
+  thread_local std::array<Known, 32> known{};
   thread_local size_t oldest = 0;
   const decltype(Known::key) key{x.data, x.count, x.width, x.stride, box_rows};
   if (const auto* found = std::ranges::find(known, key, &Known::key); found != known.end()) return found->map;
@@ -165,24 +189,23 @@ int own_share_bytes(int tile_rows) {
   return keeps_own_share(tile_rows) ? max_share_rows(tile_rows) * kTileRows * static_cast<int>(sizeof(float)) : 0;
 }
 
-int count_items(const MatmulParams& matmul) {
-  return matmul.weights.tiles * matmul.row_tiles * (matmul.split_k ? matmul.weights.splits : 1);
-}
-
 // Returns a grid that spreads the items evenly over at most `most_blocks`, and finds room for its partial sums.
-int plan_grid(Queue& queue, Workspace& workspace, MatmulParams& matmul, int tile_rows, int most_blocks) {
+int plan_grid(Queue& queue, Workspace& workspace, MatmulParams& matmul, Tiling tiling, int most_blocks) {
   const int items = count_items(matmul);
-  const int grid = ceil_div(items, ceil_div(items, most_blocks));
-  if (matmul.split_k) {
-    matmul.partials = reinterpret_cast<float*>(queue.counters());
-  } else if (matmul.weights.splits > 1 && !holds_totals(tile_rows)) {
-    matmul.partials = workspace.take<float>(grid * kTileRows * tile_rows);
+  const int most_clusters = most_blocks >> matmul.cluster_shift;
+  const int clusters = tiling.stream_k ? most_clusters : ceil_div(items, ceil_div(items, most_clusters));
+  const int grid = clusters << matmul.cluster_shift;
+  matmul.dealt_items = tiling.stream_k ? (items / clusters - 1) * clusters : items;
+  matmul.mail = reinterpret_cast<float*>(queue.counters());
+  if (matmul.weights.splits > matmul.k_parts && !holds_totals(tiling.tile_rows)) {
+    matmul.partials = workspace.take<float>(grid * kTileRows * tiling.tile_rows);
   }
   return grid;
 }
 
-void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, int tile_rows) {
+void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, Tiling tiling) {
   constexpr int kReservedSharedBytes = 1024;  // The driver takes this for each block.
+  const int tile_rows = tiling.tile_rows;
   const Device& device = queue.device();
   const int stage_blocks = sm80_stage_blocks(matmul.weights.packing, tile_rows);
   lay_out_stage(matmul, stage_blocks, stage_blocks * tile_rows);
@@ -193,17 +216,26 @@ void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, int tile_
   matmul.stages = std::min(room / matmul.stage_bytes, kSm80MaxStages);
   STRETTO_CHECK(matmul.stages >= kMinStages);
   int shared_bytes = matmul.stages * matmul.stage_bytes;
-  if (matmul.split_k && shared_bytes + own_share_bytes(tile_rows) <= room) {
+  if (matmul.k_parts > 1 && shared_bytes + own_share_bytes(tile_rows) <= room) {
     matmul.share_offset = shared_bytes;
     shared_bytes += own_share_bytes(tile_rows);
   }
   Workspace workspace(queue);
-  const int grid = plan_grid(queue, workspace, matmul, tile_rows, device.sm_count * (paired ? 2 : 1));
+  const int grid = plan_grid(queue, workspace, matmul, tiling, device.sm_count * (paired ? 2 : 1));
   const auto kernel = sm80_matmul_kernel(matmul.weights.packing, tile_rows);
   queue.launch(name, kernel.function, grid, kernel.threads, shared_bytes, matmul);
 }
 
-void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, int tile_rows, bool fp8) {
+// A cluster's blocks wait for each other at every stage, which costs more than it saves with fewer rows, or in FP8.
+bool runs_in_clusters(const Device& device, const MatmulParams& matmul, Tiling tiling) {
+  constexpr int kMaxUnclusteredRows = 1024;
+  return tiling.kernels == Kernels::kSm90 && matmul.x.count > kMaxUnclusteredRows && is_wide(tiling.tile_rows) &&
+         tiling.k_parts == 1 && matmul.weights.tiles % 2 == 0 && !device.racecheck;
+}
+
+void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, Tiling tiling) {
+  const int tile_rows = tiling.tile_rows;
+  const bool fp8 = tiling.kernels == Kernels::kSm90Fp8;
   const Device& device = queue.device();
   const Packing packing = matmul.weights.packing;
   Workspace workspace(queue);
@@ -223,23 +255,26 @@ void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, int tile_
   const int ring_room = paired ? kPairedSharedBytes : narrow ? lone_room : device.shared_bytes;
   matmul.stages = device.racecheck ? kMinStages : ring_room / (matmul.stage_bytes + kSm90BarrierBytes);
   matmul.share_offset = matmul.stages * (matmul.stage_bytes + kSm90BarrierBytes);
-  matmul.box_rows = std::min(matmul.x.count, tile_rows);
   matmul.reads_once = narrow && matmul.row_tiles == 1;
   matmul.lanes_free = device.racecheck;
-  const int grid = plan_grid(queue, workspace, matmul, tile_rows, device.sm_count * (paired ? 2 : 1));
+  matmul.cluster_shift = runs_in_clusters(device, matmul, tiling) ? 1 : 0;
+  const int grid = plan_grid(queue, workspace, matmul, tiling, device.sm_count * (paired ? 2 : 1));
   const Sm90Kernel kernel = fp8 ? sm90_fp8_kernel(tile_rows)
                             : is_affine(packing) || packing == Packing::kZeroPoint4
                                 ? sm90_affine_kernel(packing, tile_rows)
                                 : sm90_float_kernel(packing, tile_rows);
-  queue.launch(name, kernel.function, grid, kernel.threads, matmul.share_offset + own_share_bytes(tile_rows), matmul,
-               map_rows(matmul.x, matmul.box_rows));
+  RowMaps maps{};
+  if (matmul.x.count >= tile_rows) maps.whole = map_rows(matmul.x, tile_rows);
+  if (const int rest = matmul.x.count % tile_rows; rest > 0) maps.last = map_rows(matmul.x, rest);
+  queue.launch_clusters(1 << matmul.cluster_shift, name, kernel.function, grid, kernel.threads,
+                        matmul.share_offset + own_share_bytes(tile_rows), matmul, maps);
 }
 
 // Launches the kernel that keeps x in shared memory, if it suits this matmul.
 bool launch_few_rows(Queue& queue, const char* name, MatmulParams matmul) {
   const Device& device = queue.device();
   const PackedMatrix& weights = matmul.weights;
-  if (matmul.x.count > kMaxFewRows || (weights.splits > 1 && !matmul.split_k)) return false;
+  if (matmul.x.count > kMaxFewRows || weights.splits > matmul.k_parts) return false;
   // 16 bytes between rows spread them over the banks.
   const int split_groups = ceil_div(weights.blocks, kGroupBlocks * weights.splits);
   FewRowsParams few{.row_bytes = split_groups * kGroupColumns * 2 + 16};
@@ -255,7 +290,7 @@ bool launch_few_rows(Queue& queue, const char* name, MatmulParams matmul) {
   matmul.reads_once = true;
   matmul.lanes_free = device.racecheck;
   Workspace workspace(queue);
-  const int grid = plan_grid(queue, workspace, matmul, kFewTileRows, device.sm_count * (paired ? 2 : 1));
+  const int grid = plan_grid(queue, workspace, matmul, {.tile_rows = kFewTileRows}, device.sm_count * (paired ? 2 : 1));
   const auto kernel = few_rows_kernel(weights.packing);
   // Across more than one other launch a prefetch would come too early, and hold up those launches' own reads.
   // A matmul with few blocks would be slow to ask for so much.
@@ -282,15 +317,15 @@ void launch_matmul(Queue& queue, const char* name, MatmulParams matmul, Tiling t
   const Rows& out = matmul.out;
   STRETTO_CHECK(is_aligned_operand(matmul.x) && matmul.x.width == weights.inputs && out.width == weights.outputs);
   STRETTO_CHECK(!matmul.accumulate || out.element == Element::kF32);
-  matmul.split_k = tiling.split_k;
+  matmul.k_parts = tiling.k_parts;
   for (int split = 0; split <= weights.splits; ++split) {
     matmul.split_starts[split] = split_start(weights.blocks, weights.splits, split);
   }
   matmul.paired_out = (!weights.gated || out.element == Element::kBf16) && out.width % 2 == 0 && out.stride % 2 == 0 &&
                       reinterpret_cast<uintptr_t>(out.data) % (2 * element_bytes(out.element)) == 0;
-  if (tiling.kernels == Kernels::kSm80) return launch_sm80(queue, name, matmul, tiling.tile_rows);
+  if (tiling.kernels == Kernels::kSm80) return launch_sm80(queue, name, matmul, tiling);
   if (tiling.kernels == Kernels::kSm90 && launch_few_rows(queue, name, matmul)) return;
-  launch_sm90(queue, name, matmul, tiling.tile_rows, tiling.kernels == Kernels::kSm90Fp8);
+  launch_sm90(queue, name, matmul, tiling);
 }
 
 void multiply_sections(Queue& queue, const Matmul& op, bool is_head) {

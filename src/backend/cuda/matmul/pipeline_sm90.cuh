@@ -17,9 +17,8 @@
 namespace stretto::cuda {
 
 // Wide tiles need the registers of the copying threads, which only a whole warpgroup can give up.
-constexpr bool borrows_registers(int tile_rows) { return tile_rows > kMaxNarrowRows; }
 constexpr int block_threads(int tile_rows) {
-  return kTileThreads + (borrows_registers(tile_rows) ? kWarpgroupThreads : 2 * kWarpSize);
+  return kTileThreads + (is_wide(tile_rows) ? kWarpgroupThreads : 2 * kWarpSize);
 }
 constexpr int resident_blocks(int tile_rows) { return tile_rows <= kMaxPairedRows ? 2 : 1; }
 
@@ -29,12 +28,18 @@ constexpr int claimed_threads(int tile_rows) { return is_lone_narrow(tile_rows) 
 
 #if __CUDA_ARCH__ == 900
 
+template <int kRows>
+__device__ __forceinline__ bool is_paired(const MatmulParams& matmul) {
+  return is_wide(kRows) && matmul.cluster_shift > 0;
+}
+
 // The whole block calls this. A stage is full once `copiers` threads have brought their parts.
 __device__ __forceinline__ Ring start_ring(const MatmulParams& matmul, uint32_t shared, int copiers) {
   const Ring ring(matmul, shared);
   if (threadIdx.x < matmul.stages) {
     init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, copiers);
-    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, matmul.lanes_free ? kTileThreads : kTileWarps);
+    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes,
+                 matmul.lanes_free ? kTileThreads : kTileWarps << matmul.cluster_shift);
     publish_shared();
   }
   __syncthreads();
@@ -45,12 +50,12 @@ __device__ __forceinline__ Ring start_ring(const MatmulParams& matmul, uint32_t 
 // free stage.
 template <int kRows, int kStageBlocks, class Copy>
 __device__ __forceinline__ void fill_stages(const MatmulParams& matmul, Ring& ring, Copy copy) {
-  const int items = count_items(matmul);
-  for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = find_item<kRows>(matmul, index);
-    const int end = matmul.split_starts[item.end_split];
+  for (int turn = 0;; ++turn) {
+    const Item item = find_item<kRows, is_wide(kRows)>(matmul, turn);
+    if (item.rows == 0) return;
+    const int end = item.end_block;
 #pragma unroll 1
-    for (int block = matmul.split_starts[item.first_split]; block < end; block += kStageBlocks, ring.advance()) {
+    for (int block = item.first_block; block < end; block += kStageBlocks, ring.advance()) {
       ring.await_free();
       copy(item, block, kStageBlocks == 1 ? 1 : min(kStageBlocks, end - block));
     }
@@ -73,26 +78,33 @@ __device__ Ring copy_weights(const MatmulParams& matmul, Ring ring) {
 }
 
 template <int kRows, int kStageBlocks>
-__device__ void copy_rows(const MatmulParams& matmul, const CUtensorMap& x_map, Ring ring) {
-  prefetch_map(x_map);
+__device__ void copy_rows(const MatmulParams& matmul, const RowMaps& maps, Ring ring) {
+  if (matmul.x.count >= kRows) prefetch_map(maps.whole);
+  if (matmul.x.count % kRows != 0) prefetch_map(maps.last);
   await_inputs();
   release_next_kernel();  // No sooner, or waiting kernels would pile up and take the room of running ones.
   fill_stages<kRows, kStageBlocks>(matmul, ring, [&](const Item& item, int block, int /*blocks*/) {
-    arrive_expecting(ring.full(), matmul.box_rows * kRowBytes);
-    copy_box(ring.x(), x_map, item.first_row, block * (kBlockColumns / kStageBlocks), ring.full());
+    arrive_expecting(ring.full(), item.rows * kRowBytes);
+    const CUtensorMap& map = item.rows == kRows ? maps.whole : maps.last;
+    const int column = block * (kBlockColumns / kStageBlocks);
+    if (!is_paired<kRows>(matmul)) {
+      copy_box(ring.x(), map, item.first_row, column, ring.full());
+    } else if (block / kStageBlocks % 2 == blockIdx.x % 2) {
+      multicast_box(ring.x(), map, item.first_row, column, ring.full());
+    }
   });
 }
 
 template <class Arithmetic, int kRows>
 __device__ __forceinline__ void multiply_items(const MatmulParams& matmul, int warpgroup, Ring ring) {
   await_inputs();
-  const int items = count_items(matmul);
-  for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const Item item = find_item<kRows>(matmul, index);
+  for (int turn = 0;; ++turn) {
+    const Item item = find_item<kRows, is_wide(kRows)>(matmul, turn);
+    if (item.rows == 0) return;
     const auto multiply = [&](int blocks, Sums<kRows>& sums) {
       Arithmetic::template multiply<kRows>(matmul, item, ring, blocks, warpgroup, sums);
     };
-    run_item<kRows>(matmul, item, multiply, [&]<int kRuns>(const Item& part, float(&sums)[kRuns][4]) {
+    run_item<kRows, is_wide(kRows)>(matmul, item, multiply, [&]<int kRuns>(const Item& part, float(&sums)[kRuns][4]) {
       Arithmetic::template finish<8 * kRuns>(matmul, part, sums);
     });
   }
@@ -102,20 +114,23 @@ __device__ __forceinline__ void multiply_items(const MatmulParams& matmul, int w
 
 template <class Arithmetic, int kRows>
 __global__ void __launch_bounds__(claimed_threads(kRows), resident_blocks(kRows))
-    matmul_kernel(const __grid_constant__ MatmulParams matmul, const __grid_constant__ CUtensorMap x_map) {
+    matmul_kernel(const __grid_constant__ MatmulParams matmul, const __grid_constant__ RowMaps maps) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
-  const Ring ring = start_ring(matmul, shared_address(shared), 2);
+  Ring ring = start_ring(matmul, shared_address(shared), 2);
+  if constexpr (is_wide(kRows)) ring.allow_pair(is_paired<kRows>(matmul));
+  if (is_paired<kRows>(matmul)) sync_cluster();
   // The shuffle tells the compiler that branches on this do not diverge.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (warp >= kTileWarps) {
-    if constexpr (borrows_registers(kRows)) shrink_registers<40>();
+    if constexpr (is_wide(kRows)) shrink_registers<40>();
     if (!elect_lane()) return;
     if (warp == kTileWarps) copy_weights<kRows, Arithmetic::kStageBlocks>(matmul, ring);
-    if (warp == kTileWarps + 1) copy_rows<kRows, Arithmetic::kStageBlocks>(matmul, x_map, ring);
+    if (warp == kTileWarps + 1) copy_rows<kRows, Arithmetic::kStageBlocks>(matmul, maps, ring);
   } else {
-    if constexpr (borrows_registers(kRows)) grow_registers<232>();
+    if constexpr (is_wide(kRows)) grow_registers<232>();
     multiply_items<Arithmetic, kRows>(matmul, warp / 4, ring);
+    if (is_paired<kRows>(matmul)) sync_cluster();  // The other block may yet arrive at this one's barriers.
   }
 #endif
 }

@@ -5,6 +5,10 @@
 #include "backend/cuda/matmul/weight_formats.cuh"
 #include "backend/cuda/runtime/barriers.cuh"
 
+#if __CUDA_ARCH__ == 900
+#include "backend/cuda/runtime/ptx_sm90.cuh"
+#endif
+
 namespace stretto::cuda {
 
 inline constexpr int kTileWarps = kTileThreads / kWarpSize;
@@ -12,25 +16,49 @@ inline constexpr int kTileWarps = kTileThreads / kWarpSize;
 // A place in the ring of stages. Each stage has a barrier that says it is full, and one that says it is free.
 class Ring {
  public:
-  __device__ Ring(const MatmulParams& matmul, uint32_t shared)
+  // `publishes` says that rows come by `copy_async` and are read by wgmma, which needs a fence between the two.
+  __device__ Ring(const MatmulParams& matmul, uint32_t shared, bool publishes = false)
       : stage_bytes_(matmul.stage_bytes),
         x_offset_(matmul.x_offset),
         first_(shared),
         end_(shared + matmul.stages * stage_bytes_),
         stage_(first_),
         barriers_(end_),
-        frees_(matmul.lanes_free || threadIdx.x % kWarpSize == 0) {}
+        frees_(matmul.lanes_free || threadIdx.x % kWarpSize == 0),
+        publishes_(publishes) {}
+
+#if __CUDA_ARCH__ == 900
+  // With `paired`, `release` then frees a stage in both blocks of the cluster, by one lane for each.
+  __device__ void allow_pair(bool paired) {
+    may_pair_ = true;
+    if (!paired) return;
+    frees_ = threadIdx.x % kWarpSize < 2;
+    to_freed_ = address_in_block(first_, threadIdx.x % 2) - first_;
+  }
+#endif
 
   __device__ uint32_t weights() const { return stage_; }
   __device__ uint32_t x() const { return stage_ + x_offset_; }
   __device__ uint32_t full() const { return barriers_; }
   __device__ uint32_t free() const { return barriers_ + kSm90BarrierBytes / 2; }
-  __device__ void await_full() const { await_phase(full(), parity_); }
   __device__ void await_free() const { await_phase(free(), parity_ ^ 1); }
+
+  __device__ void await_full() const {
+    await_phase(full(), parity_);
+#if __CUDA_ARCH__ == 900
+    if (publishes_) publish_shared();
+#endif
+  }
 
   // Frees the stage whose `free` was `barrier`, once this warp has read it.
   __device__ void release(uint32_t barrier) const {
     __syncwarp();
+#if __CUDA_ARCH__ == 900
+    if (may_pair_) {
+      if (frees_) arrive_in_cluster(barrier + to_freed_);
+      return;
+    }
+#endif
     if (frees_) arrive(barrier);
   }
 
@@ -52,6 +80,9 @@ class Ring {
   uint32_t barriers_;
   uint32_t parity_ = 0;
   bool frees_;
+  bool publishes_;
+  bool may_pair_ = false;
+  uint32_t to_freed_ = 0;  // From this block's addresses to those of the block that this lane frees.
 };
 
 }  // namespace stretto::cuda

@@ -22,35 +22,83 @@ using Sums = typename SumsOf<kRows>::Type;
 __device__ __forceinline__ void sync_tile_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kTileThreads) : "memory"); }
 
 struct Item {
-  int tile;  // Of the weights, counted through the whole bank.
-  int first_row;
-  int rows;
-  int first_split;
-  int end_split;
+  int tile = 0;  // Of the weights, counted through the whole bank.
+  int first_row = 0;
+  int rows = 0;  // 0 ends a block's work.
+  int first_split = 0;
+  int end_split = 0;
+  int first_block = 0;
+  int end_block = 0;
 };
-
-__device__ __forceinline__ int count_items(const MatmulParams& matmul) {
-  return matmul.row_tiles * matmul.weights.tiles * (matmul.split_k ? matmul.weights.splits : 1);
-}
 
 // Items that read the same weights are near each other, so that L2 serves all but one.
 template <int kRows>
-__device__ __forceinline__ Item find_item(const MatmulParams& matmul, int index) {
-  const PackedMatrix& weights = matmul.weights;
-  const int pair = matmul.split_k ? index / weights.splits : index;
-  const int first_split = matmul.split_k ? index % weights.splits : 0;
-  const int first_row = pair % matmul.row_tiles * kRows;
-  const int rows = min(kRows, matmul.x.count - first_row);
-  return {pair / matmul.row_tiles, first_row, rows, first_split, matmul.split_k ? first_split + 1 : weights.splits};
+__device__ __forceinline__ Item item_at(const MatmulParams& matmul, unsigned index) {
+  const unsigned whole = matmul.k_parts > 1 ? index / matmul.k_parts : index;
+  const int splits = matmul.k_parts == 1 ? matmul.weights.splits : matmul.k_parts == matmul.weights.splits ? 1 : 2;
+  const int first_split = (index - whole * matmul.k_parts) * splits;
+  const int first_row = whole % matmul.row_tiles * kRows;
+  return {static_cast<int>(whole / matmul.row_tiles),
+          first_row,
+          min(kRows, matmul.x.count - first_row),
+          first_split,
+          first_split + splits,
+          matmul.split_starts[first_split],
+          matmul.split_starts[first_split + splits]};
+}
+
+// A block goes through its length of stream-K backwards. The sums that it sends are then ready early, and those that
+// it waits for are needed late. Blocks that run side by side also stay at the same columns, which L2 needs.
+template <int kRows>
+__device__ __forceinline__ Item streamed_item(const MatmulParams& matmul, unsigned cluster, unsigned clusters,
+                                              int turn) {
+  const unsigned lengths = count_lengths(matmul.weights);
+  const unsigned all = (count_items(matmul) - matmul.dealt_items) * lengths;
+  const int first = cluster * all / clusters;
+  const int end = (cluster + 1) * all / clusters;
+  const int index = static_cast<int>((end - 1) / lengths) - turn;
+  const int start = index * static_cast<int>(lengths);
+  if (start + static_cast<int>(lengths) <= first) return {};
+  Item item = item_at<kRows>(matmul, matmul.dealt_items + index);
+  const int from = max(first - start, 0);
+  const int to = min(end - start, static_cast<int>(lengths));
+  if (matmul.weights.splits == 1) {
+    item.first_block = from * kGroupBlocks;
+    item.end_block = min(to * kGroupBlocks, item.end_block);
+  } else {
+    // The sums that come stand for the split before, of which no block is left.
+    item.first_split = max(from - 1, 0);
+    item.end_split = to;
+    item.first_block = matmul.split_starts[from];
+    item.end_block = matmul.split_starts[to];
+  }
+  return item;
+}
+
+// What this block of threads does in its `turn`, counted from 0. Only kWideOnHopper has stream-K and clusters.
+template <int kRows, bool kWideOnHopper = false>
+__device__ __forceinline__ Item find_item(const MatmulParams& matmul, int turn) {
+  const int shift = kWideOnHopper ? matmul.cluster_shift : 0;
+  const unsigned cluster = blockIdx.x >> shift;
+  const unsigned clusters = gridDim.x >> shift;
+  Item item;
+  if (const int index = turn * clusters + cluster; index < matmul.dealt_items) {
+    item = item_at<kRows>(matmul, index);
+  } else if (kWideOnHopper && matmul.dealt_items < count_items(matmul)) {
+    item = streamed_item<kRows>(matmul, cluster, clusters, turn - matmul.dealt_items / clusters);
+  }
+  item.tile = item.tile << shift | (blockIdx.x & shift);
+  return item;
 }
 
 __device__ __forceinline__ const std::byte* block_data(const PackedMatrix& weights, int tile, int block) {
   return weights.data + (static_cast<int64_t>(tile) * weights.blocks + block) * weights.block_bytes;
 }
 
+// This thread's first four sums in one of an array of tiles.
 template <int kRows>
-__device__ __forceinline__ float4* saved_tile(const MatmulParams& matmul, int block) {
-  return reinterpret_cast<float4*>(matmul.partials) + block * (kRows / 8) * kTileThreads + threadIdx.x;
+__device__ __forceinline__ float4* tile_in(float* tiles, int index) {
+  return reinterpret_cast<float4*>(tiles) + index * (kRows / 8) * kTileThreads + threadIdx.x;
 }
 
 // The sum of a block's earlier splits, which only the thread that saved it reads.
@@ -96,7 +144,7 @@ struct OwnShare {
 };
 
 template <int kRows>
-__device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to, const OwnShare& own) {
+__device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to, const OwnShare& own = {}) {
 #pragma unroll
   for (int j = 0; j < kRows / 8; ++j) {
     const uint4 bits = to_mail(float4{sums[j][0], sums[j][1], sums[j][2], sums[j][3]});
@@ -112,7 +160,7 @@ __device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, flo
 template <int kRows, int kTileRuns>
 __device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count, OwnShare own) {
   constexpr int kRuns = kRows / 8;
-  constexpr int kTiles = kRows > 24 ? 2 : 4;  // As many as there are registers for.
+  constexpr int kTiles = kRows >= 96 ? 1 : kRows > 24 ? 2 : 4;  // As many as there are registers for.
   constexpr int kBatch = kTiles * kRuns;
 #pragma unroll 1
   for (; count > 0; count -= kTiles, own.split -= kTiles, from += kTiles * kTileRuns * kTileThreads) {
@@ -247,55 +295,104 @@ struct KeepSums {
   __device__ void operator()(const Item& /*item*/, AnySums& /*sums*/) const {}
 };
 
-// The splits of a split-K tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
-// and finishes a share of the rows.
+__device__ __forceinline__ int first_row_of_thread() { return 2 * (threadIdx.x % 4); }
+
+// With split-K, each split of a tile has its own place in the mail.
+template <int kRows>
+__device__ __forceinline__ float4* split_mail(const MatmulParams& matmul, int split) {
+  return tile_in<kRows>(matmul.mail, blockIdx.x / matmul.k_parts * matmul.weights.splits + split);
+}
+
+// The parts of a split-K tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
+// and finishes a share of the rows. The first part's splits are already added up.
 template <int kRows, class Finish = KeepSums>
 __device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item item, float2 row_scales,
                                                const Sums<kRows>& sums, Finish finish = {}) {
-  const int first_of_thread = 2 * (threadIdx.x % 4);
-  const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.weights.splits);
-  const int first_run = item.first_split * share_runs;
+  const int first_of_thread = first_row_of_thread();
+  const int added_splits = kRows > kMaxNarrowRows ? item.end_split - item.first_split - 1 : 0;
+  const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.k_parts);
+  const int first_run = (item.first_split >> added_splits) * share_runs;
   OwnShare own;
   if (keeps_own_share(kRows) && matmul.share_offset > 0) {
     extern __shared__ __align__(1024) std::byte shared[];
     own = {reinterpret_cast<uint4*>(shared + matmul.share_offset) + threadIdx.x, first_run,
            static_cast<unsigned>(share_runs), item.first_split};
   }
-  send_sums<kRows>(sums, item.rows - first_of_thread, saved_tile<kRows>(matmul, blockIdx.x), own);
+  send_sums<kRows>(sums, item.rows - first_of_thread, split_mail<kRows>(matmul, item.end_split - 1), own);
 
   item.first_row += 8 * first_run;
   item.rows = min(item.rows - 8 * first_run, 8 * share_runs);
   if (item.rows <= 0) return;
   constexpr int kShareRows = max_share_rows(kRows);
   Sums<kShareRows> share = {};
-  float4* const sent = saved_tile<kRows>(matmul, blockIdx.x - item.first_split) + first_run * kTileThreads;
-  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, matmul.weights.splits, own);
+  float4* const sent = split_mail<kRows>(matmul, added_splits) + first_run * kTileThreads;
+  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, matmul.weights.splits - added_splits,
+                                       own);
   finish(item, share);
   store_outputs<kShareRows>(matmul, item, row_scales, share);
 }
 
+// Waits for the sums that the block before has sent with stream-K, and leaves zeros.
+template <int kRows>
+__device__ __forceinline__ void receive_sums(Sums<kRows>& sums, int rows, float4* from) {
+  for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
+    least = ~0U;
+#pragma unroll
+    for (int j = 0; j < kRows / 8; ++j) {
+      const uint4 bits = 8 * j < rows ? load_relaxed(from + j * kTileThreads) : to_mail(float4{});
+      least = min(least, least_word(bits));
+      const float4 values = from_mail(bits);
+      sums[j][0] = values.x, sums[j][1] = values.y, sums[j][2] = values.z, sums[j][3] = values.w;
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < kRows / 8; ++j) {
+    if (8 * j < rows) store_relaxed(from + j * kTileThreads, {});
+  }
+}
+
 // Calls multiply(blocks, sums) for each of the item's splits, adds the splits, calls finish(item, sums) for the rows
 // that this block stores, and stores them.
-template <int kRows, class Multiply, class Finish = KeepSums>
+template <int kRows, bool kStreamK = false, class Multiply, class Finish = KeepSums>
 __device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item& item, Multiply multiply,
                                          Finish finish = {}) {
   const PackedMatrix& weights = matmul.weights;
   const float2 row_scales = load_row_scales(weights, item.tile);
-  Sums<kRows> sums;
+  const bool split_k = kRows <= kMaxSplitKRows && matmul.k_parts > 1;
+  // Splits are added in order, so a later part cannot add its own two.
+  const bool adds = kRows <= kMaxNarrowRows || !split_k || item.first_split == 0;
+  const int own_rows = item.rows - first_row_of_thread();
+  Sums<kRows> sums = {};
   Sums<kRows> totals = {};
+  if (kStreamK && !split_k && item.first_block > 0) {
+    receive_sums<kRows>(sums, own_rows, tile_in<kRows>(matmul.mail, blockIdx.x - (1 << matmul.cluster_shift)));
+  }
   for (int split = item.first_split;; ++split) {
-    for_each_sum<kRows>([&](int j, int i) { sums[j][i] = 0; });
-    multiply(matmul.split_starts[split + 1] - matmul.split_starts[split], sums);
+    int blocks = matmul.split_starts[split + 1] - matmul.split_starts[split];
+    if constexpr (kStreamK) {
+      blocks = min(matmul.split_starts[split + 1], item.end_block) - max(matmul.split_starts[split], item.first_block);
+    }
+    if (!kStreamK || blocks > 0) multiply(blocks, sums);
     if constexpr (holds_totals(kRows)) {
-      for_each_sum<kRows>([&](int j, int i) { totals[j][i] = sums[j][i] += totals[j][i]; });
-    } else if (split > item.first_split) {
-      add_saved_sums<kRows>(sums, item.rows, saved_tile<kRows>(matmul, blockIdx.x));
+      for_each_sum<kRows>([&](int j, int i) { sums[j][i] += totals[j][i]; });
+    } else if (adds && split > item.first_split) {
+      add_saved_sums<kRows>(sums, item.rows, tile_in<kRows>(matmul.partials, blockIdx.x));
     }
     if (split + 1 == item.end_split) break;
-    if constexpr (!holds_totals(kRows)) save_sums<kRows>(sums, item.rows, saved_tile<kRows>(matmul, blockIdx.x));
+    if (!adds) {
+      send_sums<kRows>(sums, own_rows, split_mail<kRows>(matmul, split));
+    } else if constexpr (!holds_totals(kRows)) {
+      save_sums<kRows>(sums, item.rows, tile_in<kRows>(matmul.partials, blockIdx.x));
+    }
+    for_each_sum<kRows>([&](int j, int i) {
+      if (holds_totals(kRows)) totals[j][i] = adds ? sums[j][i] : 0;
+      sums[j][i] = 0;
+    });
   }
-  if (kRows <= kMaxSplitKRows && matmul.split_k) {
+  if (split_k) {
     finish_split_k<kRows>(matmul, item, row_scales, sums, finish);
+  } else if (kStreamK && item.end_block < weights.blocks) {
+    send_sums<kRows>(sums, own_rows, tile_in<kRows>(matmul.mail, blockIdx.x));
   } else {
     finish(item, sums);
     store_outputs<kRows>(matmul, item, row_scales, sums);
