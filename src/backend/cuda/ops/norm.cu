@@ -148,11 +148,18 @@ __device__ void begin_chain(const NormChain& chain) {
   }
 }
 
+// Some GPUs hold only 1,536 threads on an SM, and only Hopper starts the next matmul early.
+#if __CUDA_ARCH__ == 900
+constexpr int kNormBlocks = 4;
+#else
+constexpr int kNormBlocks = 3;
+#endif
+
 // A block for each group of each row. Its size depends on the group's alone, and so does the order of the sum. A thread
 // has the same columns all along the chain, so it reads only what it wrote itself. The bounds leave enough registers
 // for the next matmul to start beside it.
 template <bool kAligned>
-__global__ void __launch_bounds__(kMaxNormThreads, 4) norm_kernel(const __grid_constant__ NormChain chain) {
+__global__ void __launch_bounds__(kMaxNormThreads, kNormBlocks) norm_kernel(const __grid_constant__ NormChain chain) {
   __shared__ WarpSums sums[kMaxChain];
   begin_chain(chain);
   await_inputs();
