@@ -7,7 +7,6 @@ Both read the start of a text. The peer needs requirements/bench.txt.
 import argparse
 import json
 import math
-import os
 import subprocess
 import sys
 from itertools import zip_longest
