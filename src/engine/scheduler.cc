@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/error.h"
@@ -10,6 +11,12 @@ namespace {
 
 // A request that fails with the device to itself starts again this often, each time with shorter chunks.
 constexpr int kMaxRetries = 3;
+
+// The store of replies grows to 24 bytes a token, which should stay small beside the memory that the cache was given.
+int reply_store_tokens(size_t cache_bytes) {
+  constexpr size_t kCacheBytesPerToken = 256;
+  return static_cast<int>(std::bit_floor(std::clamp<size_t>(cache_bytes / kCacheBytesPerToken, 1 << 12, 1 << 20)));
+}
 
 bool is_usable(const Score& score) { return score.token != kNoToken && !std::isnan(score.logprob); }
 
@@ -31,6 +38,7 @@ Scheduler::Scheduler(LoadedModel& model, const SchedulerOptions& options)
       prefill_limits_{model.memory.prefill_rows, model.backend->properties().mixed_prefill_rows},
       wakes_during_passes_(model.backend->properties().asynchronous),
       pool_(*model.backend, model.memory.cache_bytes),
+      replies_(reply_store_tokens(model.memory.cache_bytes)),
       context_{*model.target, model.drafter.get(), pool_, costs_, options.prefix_cache ? &replies_ : nullptr},
       runner_(*model.backend),
       prefixes_(pool_, options.prefix_cache),
