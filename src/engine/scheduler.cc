@@ -216,8 +216,8 @@ void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase)
   }
 }
 
-// Waking a thread takes microseconds, which for hundreds of requests would leave a GPU idle for a tenth of its time. So
-// there it waits until the next pass has started.
+// Waking a thread takes microseconds, which for hundreds of requests adds up to most of a millisecond in which a GPU
+// would idle. So there it waits until the next pass has started.
 void Scheduler::wake_readers() {
   for (const Running& entry : running_) entry.job->wake_reader();
 }
