@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 
 VERSION_1 = Path(__file__).resolve().parents[1] / "data" / "stored" / "version-1"
-EXPECTED = json.loads((VERSION_1 / "expected.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def expected(build_dir):
+    """The release's replies. In int4 their log-probabilities depend on the instruction set."""
+    replies = json.loads((VERSION_1 / "expected.json").read_text())
+    flags = ["--device", "cpu", "--threads", "1", "--sections", "passes", "--rows", "1", "--context", "8", "--json"]
+    report = subprocess.check_output([build_dir / "stretto", "bench", "--model", VERSION_1 / "int4", *flags])
+    if "(AVX2," in json.loads(report)["device"]:
+        replies |= json.loads((VERSION_1 / "expected-avx2.json").read_text())
+    return replies
 
 
 def expect_released_replies(build_dir, model, replies, **environment):
@@ -24,11 +34,11 @@ def expect_released_replies(build_dir, model, replies, **environment):
 
 
 @pytest.mark.parametrize("name", ["fp8", "int8", "int4"])
-def test_a_quantized_checkpoint(build_dir, name):
-    expect_released_replies(build_dir, VERSION_1 / name, EXPECTED[name])
+def test_a_quantized_checkpoint(build_dir, expected, name):
+    expect_released_replies(build_dir, VERSION_1 / name, expected[name])
 
 
-def test_the_download_cache(build_dir, tmp_path):
+def test_the_download_cache(build_dir, expected, tmp_path):
     """The layout is spelled out here, since git cannot be trusted with its links on every system."""
     commit = "1" * 40
     folder = tmp_path / "models--owner--model"
@@ -46,4 +56,4 @@ def test_the_download_cache(build_dir, tmp_path):
         (folder / "snapshots" / commit / file.name).symlink_to(f"../../blobs/{blob}")
     (folder / "refs" / "main").write_text(commit)
     (folder / "trees" / f"{commit}.json").write_text(json.dumps({"format_version": 1, "files": listing}))
-    expect_released_replies(build_dir, "owner/model", EXPECTED["int4"], HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    expect_released_replies(build_dir, "owner/model", expected["int4"], HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
