@@ -19,18 +19,15 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import aiohttp
 import torch
 import transformers
 import transformers_gemma
 from harness import ROOT
-from safetensors.torch import save_file
 
 Json = dict[str, Any]
 TOKENIZER = ROOT / "tests" / "data" / "models" / "qwen3"
@@ -94,11 +91,7 @@ def write_weights(name: str, folder: Path) -> int:
             if empty not in filled:
                 filled[empty] = random_tensor(path, empty)
             setattr(module, key, filled[empty])
-    # transformers writes one shard after another, which takes longer than all the measuring.
-    with mock.patch("transformers.modeling_utils.safe_save_file") as save:
-        model.save_pretrained(folder, max_shard_size="2GB")
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda call: save_file(*call.args, **call.kwargs), save.call_args_list))
+    model.save_pretrained(folder, max_shard_size="2GB")
     return int(model.config.get_text_config().vocab_size)
 
 
