@@ -7,7 +7,7 @@ namespace stretto::cuda {
 
 // In a wide tile, reading all of x for only 16 weight rows would leave each warp waiting for shared memory. So two
 // neighbouring warps each take half of the rows of x with the weight rows of both, and trade sums at a split's end.
-constexpr bool pairs_warps(int tile_rows) { return tile_rows > kMaxNarrowRows; }
+constexpr bool pairs_warps(int tile_rows) { return is_wide(tile_rows); }
 
 __device__ __forceinline__ bool is_second_of_pair() { return threadIdx.x / kWarpSize % 2 == 1; }
 

@@ -79,10 +79,10 @@ inline constexpr int kMaxSplitKRows = 224;
 constexpr bool is_wide(int tile_rows) { return tile_rows > kMaxNarrowRows; }
 
 // Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
-constexpr bool holds_totals(int tile_rows) { return tile_rows > kMaxNarrowRows && tile_rows <= 136; }
+constexpr bool holds_totals(int tile_rows) { return is_wide(tile_rows) && tile_rows <= 136; }
 
 // Narrow tiles that have an SM to themselves on sm_90.
-constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows && tile_rows <= kMaxNarrowRows; }
+constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows && !is_wide(tile_rows); }
 
 // Each split of a split-K tile finishes a share of its rows. Where there is room, a block keeps its own part of its
 // share behind the ring, and spares L2 that traffic.

@@ -79,7 +79,7 @@ double estimate_cycles(const Device& device, const PackedMatrix& weights, int ro
                                     : 4 * std::max(tile_rows, 64) + 100;
   const double bytes = weights.block_bytes + tile_rows * kBlockColumns * (fp8 ? 1 : 2);
   // With few rows the stages are filled ahead of time, and what counts is how many SMs share the work.
-  const bool streams = hopper && rows > kMaxNarrowRows;
+  const bool streams = hopper && is_wide(rows);
   const double busy_share = streams ? static_cast<double>(items) / waves / device.sm_count : 1;
   const double block = std::max(arithmetic, bytes * busy_share / kL2BytesPerCycle);
   // Where memory sets the pace, one tile of rows is measured to be a little faster than several.
@@ -111,7 +111,7 @@ bool can_run(const Device& device, const PackedMatrix& weights, int rows, Tiling
   }
   if (tiling.k_parts == 1) return true;
   const bool whole_parts =
-      weights.splits == tiling.k_parts || (weights.splits == 2 * tiling.k_parts && tile_rows > kMaxNarrowRows);
+      weights.splits == tiling.k_parts || (weights.splits == 2 * tiling.k_parts && is_wide(tile_rows));
   return whole_parts && tile_rows <= kMaxSplitKRows && items * tiling.k_parts <= device.sm_count &&
          fits_mail(items * weights.splits);
 }
@@ -119,22 +119,21 @@ bool can_run(const Device& device, const PackedMatrix& weights, int rows, Tiling
 Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& weights, int rows) {
   Tiling best;
   double best_cycles = std::numeric_limits<double>::infinity();
+  const auto consider = [&](Tiling tiling) {
+    if (!can_run(device, weights, rows, tiling)) return;
+    const double cycles = estimate_cycles(device, weights, rows, tiling);
+    if (cycles >= best_cycles) return;
+    best = tiling;
+    best_cycles = cycles;
+  };
   // On Hopper, several tiles of 32 rows pay only for a matrix as small as a router.
   const int least_rows = std::min(rows, kernels == Kernels::kSm80 || weights.tiles < 16 ? 32 : 64);
   for (const int tile_rows : tile_row_choices(kernels)) {
     if (tile_rows < least_rows) continue;
     // The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
     if (rows > kManyRows && tile_rows % 64 != 0) continue;
-    for (const Tiling tiling : {Tiling{kernels, tile_rows},
-                                {kernels, tile_rows, weights.splits},
-                                {kernels, tile_rows, 2},
-                                {kernels, tile_rows, 1, true}}) {
-      if (!can_run(device, weights, rows, tiling)) continue;
-      const double cycles = estimate_cycles(device, weights, rows, tiling);
-      if (cycles >= best_cycles) continue;
-      best = tiling;
-      best_cycles = cycles;
-    }
+    for (int k_parts = 1; k_parts <= weights.splits; ++k_parts) consider({kernels, tile_rows, k_parts});
+    consider({kernels, tile_rows, 1, /*stream_k=*/true});
     if (tile_rows >= rows) break;
   }
   return best;
@@ -210,7 +209,7 @@ void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, Tiling ti
   const int stage_blocks = sm80_stage_blocks(matmul.weights.packing, tile_rows);
   lay_out_stage(matmul, stage_blocks, stage_blocks * tile_rows);
   const int half_sm = std::min(device.sm_shared_bytes / 2 - kReservedSharedBytes, device.shared_bytes);
-  const bool paired = tile_rows <= kMaxNarrowRows && count_items(matmul) > device.sm_count &&
+  const bool paired = !is_wide(tile_rows) && count_items(matmul) > device.sm_count &&
                       kMinStages * matmul.stage_bytes <= half_sm;
   const int room = paired ? half_sm : device.shared_bytes;
   matmul.stages = std::min(room / matmul.stage_bytes, kSm80MaxStages);
@@ -247,7 +246,7 @@ void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, Tiling ti
   const int stage_blocks = fp8 ? kGroupBlocks : 1;
   lay_out_stage(matmul, stage_blocks, tile_rows);
 
-  const bool narrow = tile_rows <= kMaxNarrowRows;
+  const bool narrow = !is_wide(tile_rows);
   // Two blocks on an SM hide each other's pauses for decoding 4-bit codes.
   const bool four_bits = code_bits(packing) == 4;
   const bool paired = tile_rows <= kMaxPairedRows && four_bits && count_items(matmul) > device.sm_count;

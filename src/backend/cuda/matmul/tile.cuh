@@ -6,6 +6,7 @@
 #include "backend/cuda/matmul/kernel.h"
 #include "backend/cuda/matmul/weight_formats.cuh"
 #include "backend/cuda/ops/activation.cuh"
+#include "backend/cuda/runtime/barriers.cuh"
 #include "backend/cuda/runtime/mail.cuh"
 
 namespace stretto::cuda {
@@ -19,7 +20,9 @@ template <int kRows>
 using Sums = typename SumsOf<kRows>::Type;
 
 // A barrier that leaves out any warps that only copy.
-__device__ __forceinline__ void sync_tile_threads() { asm volatile("bar.sync 1, %0;" ::"n"(kTileThreads) : "memory"); }
+__device__ __forceinline__ void sync_tile_threads() { sync_threads<kTileThreads>(1); }
+
+__device__ __forceinline__ int first_row_of_thread() { return 2 * (threadIdx.x % 4); }
 
 struct Item {
   int tile = 0;  // Of the weights, counted through the whole bank.
@@ -122,7 +125,7 @@ constexpr int batch_size(int loads, int most) { return loads % most == 0 ? most 
 
 template <int kRows>
 __device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, const float4* from) {
-  constexpr int kBatch = batch_size(kRows / 8, kRows <= kMaxNarrowRows ? 4 : 16);
+  constexpr int kBatch = batch_size(kRows / 8, is_wide(kRows) ? 16 : 4);
 #pragma unroll
   for (int first = 0; first < kRows / 8; first += kBatch) {
     float4 saved[kBatch] = {};
@@ -215,7 +218,7 @@ template <int kRows, bool kPaired>
 __device__ __forceinline__ void store_columns(const MatmulParams& matmul, const Item& item, int column,
                                               const Sums<kRows>& sums) {
   if (column >= matmul.weights.outputs) return;
-  const int first = 2 * (threadIdx.x % 4);
+  const int first = first_row_of_thread();
   const int rows = item.rows - first;
   const int64_t stride = matmul.out.stride;
   const auto row = [](int i) { return i / 2 * 8 + i % 2; };
@@ -295,8 +298,6 @@ struct KeepSums {
   __device__ void operator()(const Item& /*item*/, AnySums& /*sums*/) const {}
 };
 
-__device__ __forceinline__ int first_row_of_thread() { return 2 * (threadIdx.x % 4); }
-
 // With split-K, each split of a tile has its own place in the mail.
 template <int kRows>
 __device__ __forceinline__ float4* split_mail(const MatmulParams& matmul, int split) {
@@ -309,7 +310,7 @@ template <int kRows, class Finish = KeepSums>
 __device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item item, float2 row_scales,
                                                const Sums<kRows>& sums, Finish finish = {}) {
   const int first_of_thread = first_row_of_thread();
-  const int added_splits = kRows > kMaxNarrowRows ? item.end_split - item.first_split - 1 : 0;
+  const int added_splits = is_wide(kRows) ? item.end_split - item.first_split - 1 : 0;
   const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.k_parts);
   const int first_run = (item.first_split >> added_splits) * share_runs;
   OwnShare own;
@@ -360,7 +361,7 @@ __device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item&
   const float2 row_scales = load_row_scales(weights, item.tile);
   const bool split_k = kRows <= kMaxSplitKRows && matmul.k_parts > 1;
   // Splits are added in order, so a later part cannot add its own two.
-  const bool adds = kRows <= kMaxNarrowRows || !split_k || item.first_split == 0;
+  const bool adds = !is_wide(kRows) || !split_k || item.first_split == 0;
   const int own_rows = item.rows - first_row_of_thread();
   Sums<kRows> sums = {};
   Sums<kRows> totals = {};
