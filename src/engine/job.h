@@ -27,10 +27,7 @@ class Job : public Listener {
   // At admission, and again after each preemption.
   virtual std::unique_ptr<Decoder> start(const DecodeContext& context) { return make_decoder(context, sequence); }
 
-  // After each pass that it took part in.
-  virtual void on_pass() {}
-
-  // Tells whoever waits for the job what its passes have added. This follows `on_pass` before the next pass ends.
+  // Tells whoever waits for the job what its passes have added. This follows each pass, before the next one ends.
   virtual void wake_reader() noexcept {}
 
   // Called once. With no error and no finish reason, it was cancelled.

@@ -210,14 +210,13 @@ void Scheduler::take(Running& entry, std::span<const Score> scores, Phase phase)
     job.peak_cache_bytes = std::max(job.peak_cache_bytes, pool_.used_bytes());
     entry.decoder->take(entry.decoder->take_prompt_scores(scores));
     if (!job.prefilled && !entry.decoder->prefilling()) job.prefilled = Clock::now();
-    job.on_pass();
   } catch (...) {
     end(entry, std::current_exception());
   }
 }
 
-// Waking a thread takes microseconds, which for hundreds of requests adds up to most of a millisecond in which a GPU
-// would idle. So there it waits until the next pass has started.
+// Handing tokens to a thread and waking it takes microseconds, which for hundreds of requests adds up to milliseconds
+// in which a GPU would idle. So there it waits until the next pass has started.
 void Scheduler::wake_readers() {
   for (const Running& entry : running_) entry.job->wake_reader();
 }

@@ -67,10 +67,6 @@ void Generation::State::on_frame(std::span<const DraftCell> cells, int step, int
   wake_reader();
 }
 
-void Generation::State::on_pass() {
-  if (!tokens_.empty() && !sequence.finish_reason()) publish(std::nullopt);
-}
-
 void Generation::State::publish(std::optional<DraftFrame> frame) {
   ReplyDelta delta = std::exchange(delta_, {});
   Event event{
@@ -89,13 +85,20 @@ void Generation::State::publish(std::optional<DraftFrame> frame) {
 }
 
 void Generation::State::wake_reader() noexcept {
+  try {
+    if (!tokens_.empty() && !sequence.finish_reason()) publish(std::nullopt);
+  } catch (...) {
+    // The job may be in a pass that is running, so it cannot end before the next step.
+    error_ = std::current_exception();
+    cancelled = true;
+  }
   if (!std::exchange(has_news_, false)) return;
   changed_.notify_all();
   if (context_.on_change) context_.on_change(std::exchange(has_first_token_, false));
 }
 
 void Generation::State::on_end(const std::exception_ptr& error) {
-  error_ = error;
+  if (error) error_ = error;
   try {
     parser_.finish(delta_, /*was_cut=*/sequence.finish_reason() != FinishReason::kStop);
     publish(std::nullopt);

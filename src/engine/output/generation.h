@@ -30,7 +30,6 @@ class Generation::State final : public Job {
   bool on_token(const Score& score, bool shown) override;
   void on_prompt_score(const Score& score) override;
   void on_frame(std::span<const DraftCell> cells, int step, int total_steps) override;
-  void on_pass() override;
   void wake_reader() noexcept override;
   void on_end(const std::exception_ptr& error) override;
 
