@@ -292,6 +292,31 @@ TEST_P(ExpertsTest, NormsThatFollowSeeTheSum) {
   }
 }
 
+// The four norms that end a layer of Gemma's, after more experts to a row than a GPU fetches at once.
+TEST_P(ExpertsTest, AChainOfNormsAfterTheSumHasTheBitsOfSeparateOnes) {
+  constexpr int kHidden = 264;
+  const Rows weight = random_rows(1, kHidden);
+  for (const int rows : {1, 5, 150}) {
+    const Mixture op = make_op(rows, 12, 9, kHidden, 16);
+    const Floats start = random_floats(rows, kHidden);
+    const auto normalize = [&](bool separately) {
+      const Rows dense = upload(start);
+      const Rows x = upload(start);
+      const Rows out = make_rows(rows, kHidden, operand());
+      run(op);
+      for (const Norm& norm :
+           {Norm{.x = dense, .weight = weight, .out = dense},
+            Norm{.x = op.out, .weight = weight, .out = dense, .residual = dense},
+            Norm{.x = dense, .out = x, .residual = x, .scale = 0.5F}, Norm{.x = x, .weight = weight, .out = out}}) {
+        if (separately) run_queued();
+        backend().norm(norm);
+      }
+      return read(out);
+    };
+    EXPECT_TRUE(same_bits(normalize(false), normalize(true))) << rows << " rows";
+  }
+}
+
 // The routers favour the first experts, so that the runs have all lengths, and there are more items than SMs.
 TEST_P(ExpertsTest, CrowdedExpertsAndASharedMlpDoNotDependOnTheNumberOfRows) {
   const int all_rows = on_gpu() && !brief() ? 1500 : 100;

@@ -90,20 +90,22 @@ TEST_P(RowwiseTest, NormalizesGroupsOntoAResidualInPlace) {
 
 // A back end may fuse norms that follow one another, but not those in which a row reads another row's result.
 TEST_P(RowwiseTest, NormsInARowGiveTheBitsOfSeparateOnes) {
-  constexpr int kRows = 1500;  // More than a GPU starts at once.
-  for (const int width : {70, 4104}) {
-    const Rows start = random_rows(kRows + 1, width);
+  // 1,500 rows are more than a GPU starts at once, and few rows have a kernel of their own.
+  for (const auto& size : {std::pair{1500, 70}, {1500, 264}, {3, 2816}, {1500, 4104}}) {
+    const int rows = size.first;
+    const int width = size.second;
+    const Rows start = random_rows(rows + 1, width);
     const Rows weight = random_rows(1, width);
     const auto run = [&](bool separately) {
-      const Rows x = make_rows(kRows + 1, width);
-      const Rows y = make_rows(kRows, width);
-      const Rows out = make_rows(kRows, width, operand());
+      const Rows x = make_rows(rows + 1, width);
+      const Rows y = make_rows(rows, width);
+      const Rows out = make_rows(rows, width, operand());
       backend().combine({.a = start, .out = x});
-      const Rows head = x.slice(0, kRows);
+      const Rows head = x.slice(0, rows);
       for (const Norm& op :
            {Norm{.x = head, .weight = weight, .out = y},
             Norm{.x = y, .weight = weight, .out = head, .residual = head, .scale = 0.5F},
-            Norm{.x = x.slice(1, kRows), .out = y, .residual = y}, Norm{.x = y, .weight = weight, .out = y},
+            Norm{.x = x.slice(1, rows), .out = y, .residual = y}, Norm{.x = y, .weight = weight, .out = y},
             Norm{.x = y, .weight = weight, .out = y, .residual = head}, Norm{.x = y, .out = y, .residual = y},
             Norm{.x = y, .weight = weight, .out = out}}) {
         backend().norm(op);

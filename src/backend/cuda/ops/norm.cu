@@ -85,7 +85,8 @@ __device__ void normalize(const Norm& op, WarpSums& sums) {
 }
 
 // Does the sum for kQuads of the thread's runs of four columns, from `first` on, and leaves them in `sums` too.
-template <bool kAligned, int kQuads>
+// kBatch experts' results are on their way at once.
+template <bool kAligned, int kBatch, int kQuads>
 __device__ void sum_results(const ExpertSum& sum, int first, float4 (&sums)[kQuads]) {
   const int row = blockIdx.x;
   const int width = sum.out.width;
@@ -95,7 +96,6 @@ __device__ void sum_results(const ExpertSum& sum, int first, float4 (&sums)[kQua
   for (int i = 0; i < kQuads; ++i) {
     sums[i] = load_quad<kAligned>(sum.accumulate ? row_of<float>(sum.out, row) : nullptr, column(i), width, 0);
   }
-  constexpr int kBatch = 2 * kQuads;
 #pragma unroll 1
   for (int rank = 0; rank < sum.top_k; rank += kBatch) {
     float4 results[kBatch][kQuads];
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kMaxNormThreads, kNormBlocks) norm_kernel(cons
     float4 quad[1];
 #pragma unroll 1
     for (int first = 0; first < chain.sum.out.width; first += 4 * blockDim.x)
-      sum_results<kAligned>(chain.sum, first, quad);
+      sum_results<kAligned, 2>(chain.sum, first, quad);
   }
 #pragma unroll 1
   for (int i = 0; i < chain.count; ++i) normalize<kAligned>(chain.ops[i], sums[i]);
@@ -191,11 +191,14 @@ struct Quads {
 
 // The same bits for groups that one round covers. Operands are asked for ahead of their norm or stay in registers, so
 // that a chain waits for memory hardly longer than one norm does. A chain's launch bounds name more threads than it
-// runs, which keeps it to 72 registers and lets it start beside the experts.
-template <int kLinks, bool kSums>
-__global__ void __launch_bounds__(kLinks == 1 ? kMaxShortThreads : 448, kLinks == 1 ? 4 : 2)
+// runs, which keeps it to 72 registers and lets it start beside the experts. A kEager one takes twice as many, and asks
+// for everything at once.
+template <int kLinks, bool kSums, bool kEager = false>
+__global__ void __launch_bounds__(kLinks == 1 || kEager ? kMaxShortThreads : 448, kLinks == 1 ? 4
+                                                                                  : kEager    ? 1
+                                                                                              : 2)
     short_norm_kernel(const __grid_constant__ NormChain chain) {
-  constexpr int kAhead = kSums ? 1 : 2;  // As many as there are registers for.
+  constexpr int kAhead = kEager ? kLinks : kSums ? 1 : 2;  // As many as there are registers for.
   __shared__ WarpSums sums[kLinks];
   const int row = blockIdx.x;
   const int size = kSums ? chain.sum.out.width : chain.ops[0].group;
@@ -207,22 +210,27 @@ __global__ void __launch_bounds__(kLinks == 1 ? kMaxShortThreads : 448, kLinks =
   };
   begin_chain(chain);
   Quads summed;
-  if constexpr (kSums) {
-    await_inputs();
-    sum_results<true>(chain.sum, 0, summed.values);
+  const auto sum_experts = [&] {
+    sum_results<true, kEager ? 8 : 4>(chain.sum, 0, summed.values);
     clear_counters(chain.sum);
+  };
+  constexpr bool kSumsFirst = kSums && !kEager;
+  if constexpr (kSumsFirst) {
+    await_inputs();
+    sum_experts();
   }
 #pragma unroll
   for (int link = 0; link < kAhead; ++link) load_weights(link);
-  if constexpr (!kSums) await_inputs();
+  if constexpr (!kSumsFirst) await_inputs();
   const Quads first_held = load(kLinks == 1 ? chain.ops[0].x : chain.first_held);
   const Quads second_held = load(kLinks == 1 ? chain.ops[0].residual : chain.second_held);
+  if constexpr (kSums && kEager) sum_experts();
   Quads x;
   Quads output;
   float squares = 0;
 #pragma unroll
   for (int link = 0; link < kLinks; ++link) {
-    if (link >= chain.count) return;
+    if (!kEager && link >= chain.count) return;
     const Norm& op = chain.ops[link];
     const auto find = [&](Source source, const Rows& rows) {
       if (source == Source::kFirstHeld) return first_held;
@@ -308,7 +316,7 @@ void extend(NormChain& chain, const Norm& op) {
 
 using NormKernel = void (*)(NormChain);
 
-// The chain that the last launch runs, if it is one.
+// The chain that the last launch runs, if it is one. Eager chains are full, so nothing needs to find them.
 std::optional<NormChain> last_chain(Queue& queue) {
   for (const NormKernel kernel :
        std::initializer_list<NormKernel>{short_norm_kernel<1, false>, short_norm_kernel<kMaxChain, false>,
@@ -318,17 +326,21 @@ std::optional<NormChain> last_chain(Queue& queue) {
   return std::nullopt;
 }
 
+// A full chain over few rows does little but wait for memory, and leaves most SMs to the next kernel.
+NormKernel choose_kernel(const Device& device, const NormChain& chain, const Norm& shape) {
+  if (!chain.aligned) return norm_kernel<false>;
+  if (norm_threads(shape.group) > kMaxShortThreads) return norm_kernel<true>;
+  const bool eager = chain.count == kMaxChain && 2 * shape.x.count <= device.sm_count;
+  if (chain.sum.top_k > 0) return eager ? short_norm_kernel<kMaxChain, true, true> : short_norm_kernel<kMaxChain, true>;
+  if (eager) return short_norm_kernel<kMaxChain, false, true>;
+  return chain.count > 1 ? short_norm_kernel<kMaxChain, false> : short_norm_kernel<1, false>;
+}
+
 void launch(Queue& queue, const NormChain& chain) {
   const bool sums = chain.sum.top_k > 0;
   const Norm shape = sums ? as_norm(chain.sum) : chain.ops[0];
-  const int threads = norm_threads(shape.group);
-  const NormKernel kernel = !chain.aligned               ? norm_kernel<false>
-                            : threads > kMaxShortThreads ? norm_kernel<true>
-                            : sums                       ? short_norm_kernel<kMaxChain, true>
-                            : chain.count > 1            ? short_norm_kernel<kMaxChain, false>
-                                                         : short_norm_kernel<1, false>;
-  queue.launch(sums ? "experts sum and norm" : "norm", kernel, dim3(shape.x.count, shape.x.width / shape.group),
-               threads, 0, chain);
+  queue.launch(sums ? "experts sum and norm" : "norm", choose_kernel(queue.device(), chain, shape),
+               dim3(shape.x.count, shape.x.width / shape.group), norm_threads(shape.group), 0, chain);
 }
 
 }  // namespace
