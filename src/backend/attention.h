@@ -48,6 +48,10 @@ struct MoveKv {
 struct KvSegment {
   int rows = 0;
   std::span<std::byte* const> pages;  // Page i holds slots from i * kPageSlots. Null where no row looks.
+
+  // A denoiser's canvas runs many rows at a time, and is never decoded row by row. A back end may therefore sum its
+  // keys in another order than those of other segments.
+  bool is_canvas = false;
 };
 
 // A back end's work list for the layers of one pass that share rows, pages and shape. It lives until `wait`.

@@ -32,7 +32,7 @@ const AttentionPlan* Pass::plan_attention(RowRange range, const AttentionShape& 
   kv_segments_.clear();
   for (const Segment& segment : segments_) {
     if (segment.first_row < range.first || segment.first_row >= range.first + range.count) continue;
-    kv_segments_.push_back({segment.rows, segment.cache->page_table(rule.group)});
+    kv_segments_.push_back({segment.rows, segment.cache->page_table(rule.group), segment.variant == Variant::kDecoder});
   }
   kv_rows_.clear();
   for (const Row& row : rows().subspan(range.first, range.count)) {

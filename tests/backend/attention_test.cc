@@ -43,6 +43,7 @@ struct Sequence {
   Attention inputs;
   std::vector<std::byte*> pages;
   std::vector<KvRow> rows;
+  bool is_canvas = false;
 };
 
 // Rows [first, first + count) of a sequence.
@@ -119,7 +120,7 @@ class AttentionTest : public BackendTest {
     std::vector<KvSegment> segments;
     std::vector<KvRow> rows;
     for (const auto& [sequence, first, count] : pieces) {
-      segments.push_back({count, sequence->pages});
+      segments.push_back({count, sequence->pages, sequence->is_canvas});
       rows.insert(rows.end(), sequence->rows.begin() + first, sequence->rows.begin() + first + count);
     }
     Attention op = pieces[0].sequence->inputs;
@@ -159,10 +160,20 @@ class AttentionTest : public BackendTest {
     return run(pieces).slice(node.hi - base - 1, 1);
   }
 
+  // The last `count` of `length` rows see each other, and `window` keys before them. All keys are stored.
+  Sequence make_canvas(const Layer& layer, int length, int count, int window) {
+    Sequence sequence = make_sequence(layer, causal_rows(length, length));
+    const int first = length - count;
+    for (int row = first; row < length; ++row) sequence.rows[row] = {row, std::max(0, first - window), length};
+    store(sequence, length);
+    sequence.is_canvas = true;
+    return sequence;
+  }
+
   void store(const Sequence& sequence, int count) { run({{&sequence, 0, count}}, Use::kStore); }
 
   Doubles twin(const Piece& piece) {
-    const auto& [layer, op, pages, rows] = *piece.sequence;
+    const auto& [layer, op, pages, rows, is_canvas] = *piece.sequence;
     const auto [heads, kv_heads, size] = layer.shape;
     const Floats q = read(op.q), k = read(op.k), v = read(op.v), angles = read(op.rotation.angles);
     const Floats q_norm = read(op.q_norm), k_norm = read(op.k_norm), row_scales = read(column(op.row_scales));
@@ -265,6 +276,15 @@ TEST_P(AttentionTest, BlockSeesItsLaterRows) {
     for (int row = 120; row < 141; ++row) sequence.rows[row].hi = 141;
     store(sequence, 120);
     expect_twin({&sequence, 120, 21});
+  }
+}
+
+TEST_P(AttentionTest, CanvasMatchesTwin) {
+  for (const Layer& layer : std::span(kLayers).subspan(4, 2)) {
+    for (const int window : {1100, 700}) {
+      const Sequence sequence = make_canvas(layer, 1100, 19, window);
+      expect_twin({&sequence, 1100 - 19, 19});
+    }
   }
 }
 
@@ -385,6 +405,50 @@ TEST_P(AttentionBitsTest, PlainDecodingHasTheBitsOfAPrefill) {
             << "head size " << layer.shape.head_size << ", sequence " << i << ", step " << step;
       }
     }
+  }
+}
+
+// Each has so many keys that its block goes round its ring many times, and with few of them each has an SM to itself.
+TEST_P(AttentionBitsTest, RequestsWithLongContextsDecodeAsInAPrefill) {
+  if (!on_gpu()) GTEST_SKIP() << "only the GPU chooses among tilings";
+  const int length = brief() ? 1100 : 6000;
+  for (const Layer& layer : {kLayers[1], kLayers[3]}) {
+    std::vector<Sequence> sequences(brief() ? 40 : 20, make_sequence(layer, causal_rows(length, length)));
+    const Floats prefilled = run({{sequences.data(), 0, length}});
+    std::vector<Piece> pieces;
+    for (Sequence& sequence : sequences) {
+      const int row = length - 1 - 7 * static_cast<int>(pieces.size());
+      renew_pages(sequence);
+      store(sequence, row);
+      pieces.push_back({&sequence, row, 1});
+      if (pieces.size() % 5 != 0) continue;
+      const Floats decoded = run(pieces);
+      for (int i = 0; i < decoded.rows; ++i) {
+        ASSERT_TRUE(same_bits(decoded.slice(i, 1), prefilled.slice(pieces[i].first, 1)))
+            << "head size " << layer.shape.head_size << ", request " << i << " of " << decoded.rows;
+      }
+    }
+  }
+}
+
+// A compact denoiser runs only some of a canvas's rows, and another request's prompt may share the pass.
+TEST_P(AttentionBitsTest, CanvasRowsHaveTheSameBitsInAnyCompany) {
+  const int length = on_gpu() && !brief() ? 9000 : 700;
+  const int count = on_gpu() && !brief() ? 256 : 24;
+  for (const Layer& layer : std::span(kLayers).subspan(4, 2)) {
+    const Sequence sequence = make_canvas(layer, length, count, length);
+    Sequence prompt = sequence;
+    prompt.is_canvas = false;
+    const Piece canvas{&sequence, length - count, count};
+    const Piece other{&prompt, length - count - 9, 9};
+    const Floats whole = run({canvas}, Use::kAttend);
+    for (const int rows : {1, 5, count / 2 + 1}) {
+      EXPECT_TRUE(same_bits(run({{&sequence, length - rows, rows}}, Use::kAttend), whole.slice(count - rows, rows)))
+          << "head size " << layer.shape.head_size << ", " << rows << " rows";
+    }
+    const Floats batch = run({other, canvas, canvas, canvas, canvas, canvas}, Use::kAttend);
+    EXPECT_TRUE(same_bits(batch.slice(0, other.count), run({other}, Use::kAttend)));
+    EXPECT_TRUE(same_bits(batch.slice(batch.rows - count, count), whole));
   }
 }
 

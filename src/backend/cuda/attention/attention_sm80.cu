@@ -105,10 +105,12 @@ __global__ void __launch_bounds__(L::kThreads) attend_kernel(const __grid_consta
     const uint32_t values = next(kValues);
     if (!active) return;
     if constexpr (L::kSlices > 1) gather_logits(warp, exchange - slice * kWarpSize);
-    warp.weigh(first_key);
+    const float2 shares = warp.exponentiate(first_key);
+    warp.pack_weights();
+    warp.rescale(shares);
     add_values(warp, values);
   };
-  warp.run(step, [] {});
+  warp.run(nullptr, step, [] {});
 }
 
 template <int kTiling, bool kFp8>

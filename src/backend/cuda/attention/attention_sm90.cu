@@ -1,40 +1,68 @@
 // Attention with wgmma. A block's last warpgroup copies keys and values into a ring, and the others multiply, with 64
 // queries each in shared memory. A narrow block has one of those and a wide block two, so that one's softmax overlaps
-// the other's matmuls. If the head has two slices, the two take the same queries and a slice each instead.
+// the other's matmuls. A head of two slices takes a cluster of two such blocks, with a slice each.
 #include "backend/cuda/attention/tile.cuh"
 
 #if __CUDA_ARCH__ == 900
 #include "backend/cuda/attention/fused_sm90.cuh"
 #include "backend/cuda/attention/kv_ring_sm90.cuh"
+#include "backend/cuda/attention/logit_exchange_sm90.cuh"
 #endif
 
 namespace stretto::cuda {
 namespace {
 
-constexpr int kWarpgroupQueries = 64;
-constexpr int kLogitBytes = kWarpgroupQueries * 64 * sizeof(float);
-
 #if __CUDA_ARCH__ == 900
+
+constexpr int kWarpgroupQueries = 64;
 
 // Hardware barriers, by the first of a number for each warpgroup.
 constexpr int kOwnBarrier = 1;
 constexpr int kTurnBarrier = 3;
-constexpr int kExchangeBarrier = 5;
 
-// Starts logits = queries . keys^T over L::kLogitSize dimensions.
+// A warpgroup's queries, as the first operand of its logits. wgmma reads shared memory no faster than it multiplies 64
+// keys, so where there is room they move to registers.
 template <class L>
-__device__ __forceinline__ void start_logits(QueryWarp<L>& warp, uint32_t queries, uint32_t keys) {
-  pin(warp.logits);
-  begin_wgmma();
-  const auto describe = [](uint32_t address) { return describe_operand(address, 0, group_bytes(L::kSize)); };
-  wgmma<false>(warp.logits, describe(queries), describe(keys));
+class Queries {
+ public:
+  __device__ explicit Queries(uint32_t address) : address_(address) {
+    if constexpr (L::kHoldsQueries) {
+      const unsigned row = threadIdx.x % kWarpgroupThreads / kWarpSize * 16 + threadIdx.x % 16;
 #pragma unroll
-  for (int i = 1; i < L::kLogitSize / 16; ++i) {
-    const int offset = (i / 4 * kPanelBytes + i % 4 * 32) >> 4;
-    wgmma(warp.logits, describe(queries) + offset, describe(keys) + offset);
+      for (int i = 0; i < kSteps; ++i) {
+        load_matrices(held_[i], address + swizzled_offset(L::kKeySize, row, 2 * i + threadIdx.x % kWarpSize / 16));
+      }
+    }
   }
-  commit_wgmma();
-}
+
+  // Starts logits = queries . keys^T over L::kKeySize dimensions.
+  __device__ __forceinline__ void start_logits(QueryWarp<L>& warp, uint32_t keys) const {
+    pin(warp.logits);
+    begin_wgmma();
+    multiply<false>(warp, keys, 0);
+#pragma unroll
+    for (int i = 1; i < kSteps; ++i) multiply<true>(warp, keys, i);
+    commit_wgmma();
+  }
+
+ private:
+  static constexpr int kSteps = L::kKeySize / 16;
+
+  template <bool kAdd>
+  __device__ __forceinline__ void multiply(QueryWarp<L>& warp, uint32_t keys, int step) const {
+    const auto describe = [&](uint32_t address) {
+      return describe_operand(address, 0, group_bytes(L::kKeySize)) + ((step / 4 * kPanelBytes + step % 4 * 32) >> 4);
+    };
+    if constexpr (L::kHoldsQueries) {
+      wgmma<kAdd>(warp.logits, held_[step], describe(keys));
+    } else {
+      wgmma<kAdd>(warp.logits, describe(address_), describe(keys));
+    }
+  }
+
+  uint32_t address_;
+  uint32_t held_[kSteps][4];
+};
 
 // Starts chunk_sums += weights . values over the warp's slice, 16 keys and up to two panels to an instruction.
 template <class L>
@@ -70,42 +98,23 @@ __device__ __forceinline__ void start_sums(QueryWarp<L>& warp, uint32_t values) 
   commit_wgmma();
 }
 
-// Copies L::kLogitSize dimensions of a warpgroup's queries, with zeros after the first `count`.
+// Copies L::kKeySize dimensions of a warpgroup's queries, with zeros after the first `count`.
 template <class L>
 __device__ __forceinline__ void copy_queries(uint32_t to, const uint16_t* from, int count) {
-  constexpr int kRowPieces = L::kLogitSize / 8;
+  constexpr int kRowPieces = L::kKeySize / 8;
   const unsigned piece = threadIdx.x % kRowPieces;
 #pragma unroll
   for (int done = 0; done < kWarpgroupQueries; done += kWarpgroupThreads / kRowPieces) {
     const int row = done + threadIdx.x % kWarpgroupThreads / kRowPieces;
-    copy_async(to + swizzled_offset(L::kSize, row, piece), from + row * L::kSize + piece * 8,
+    copy_async(to + swizzled_offset(L::kKeySize, row, piece), from + row * L::kSize + piece * 8,
                row < count ? kPieceBytes : 0);
   }
   commit_copies();
   await_copies<0>();
 }
 
-// Gives both warpgroups the sum of their slices' logits. A thread writes to the half of the buffer that it last read,
-// which nobody else still needs, so one barrier a step is enough.
-template <class L>
-__device__ __forceinline__ void add_other_slice(QueryWarp<L>& warp, uint32_t exchange, unsigned half) {
-  const uint32_t first = exchange + threadIdx.x % kWarpgroupThreads * 16;
-#pragma unroll
-  for (int group = 0; group < QueryWarp<L>::kKeyGroups; ++group) {
-    store_shared(first + half * kLogitBytes + group * kWarpgroupThreads * 16, warp.logits[group]);
-  }
-  sync_threads<2 * kWarpgroupThreads>(kExchangeBarrier);
-#pragma unroll
-  for (int group = 0; group < QueryWarp<L>::kKeyGroups; ++group) {
-    float other[4];
-    load_shared(first + (half ^ 1) * kLogitBytes + group * kWarpgroupThreads * 16, other);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) warp.logits[group][i] += other[i];
-  }
-}
-
-// Two warpgroups with queries of their own take the tensor cores in turn, for one step's sums and the next one's
-// logits. Left alone they would share them, and then leave them idle during both softmaxes.
+// Two warpgroups take the tensor cores in turn, for one step's logits and the last one's sums. Left alone they would
+// share them, and then leave them idle during both softmaxes.
 class TensorCoreTurns {
  public:
   __device__ TensorCoreTurns(bool shared, int warpgroup) : shared_(shared), warpgroup_(warpgroup) {
@@ -116,66 +125,89 @@ class TensorCoreTurns {
   }
 
   __device__ void take() {
-    if (shared_ && !held_) sync_threads<2 * kWarpgroupThreads>(kTurnBarrier + warpgroup_);
-    held_ = true;
+    if (shared_) sync_threads<2 * kWarpgroupThreads>(kTurnBarrier + warpgroup_);
   }
   __device__ void pass() {
     if (shared_) signal_threads<2 * kWarpgroupThreads>(kTurnBarrier + (warpgroup_ ^ 1));
-    held_ = false;
   }
 
  private:
   bool shared_;
   int warpgroup_;
-  bool held_ = false;
 };
 
-// Takes a warpgroup through its item. The keys in [lo, bulk_end) came by bulk copies.
+// Takes a warpgroup through its item. The keys in [lo, bulk_end) came by bulk copies. With L::kOverlaps, a step's sums
+// start behind the next step's logits, and so overlap their softmax.
 template <class L>
-__device__ __forceinline__ void multiply_steps(QueryWarp<L>& warp, KvRing<L> ring, uint32_t queries, uint32_t exchange,
-                                               int lo, int bulk_end, int warpgroup, bool takes_turns) {
-  // With registers and stages to spare, a step's sums are not awaited until the next logits have been started.
-  constexpr bool kOverlaps = L::kWarpgroups > 1 && !L::kSharesQueries;
-  const int slice_offset = L::kSharesQueries ? warpgroup * group_bytes(L::kSliceSize) : 0;
+__device__ __forceinline__ void multiply_steps(QueryWarp<L>& warp, KvRing<L> ring, const Queries<L>& queries,
+                                               LogitExchange<L> exchange, int lo, int bulk_end, int warpgroup,
+                                               bool takes_turns) {
   TensorCoreTurns turns(takes_turns, warpgroup);
-  unsigned exchange_half = warpgroup;
-  uint32_t unreleased = 0;  // The barrier of the last step's values.
-  const auto settle = [&] {
+  bool by_lanes = false;  // Of the ring's step, which is that of the last logits.
+  const auto start_logits = [&](const KvRing<L>& at, int first_key) {
+    const bool gathered = L::kFp8 || first_key < lo || first_key + L::kStepKeys > bulk_end;
+    const uint32_t keys = at.await_full(kKeys, gathered);
+    turns.take();
+    queries.start_logits(warp, keys);
+    return gathered;
+  };
+  const auto weigh = [&](const KvRing<L>& at, int first_key) {
+    pin(warp.logits);
+    at.release(at.free(kKeys));
+    if constexpr (L::kHalves) exchange.add_other_half(warp);
+    return warp.exponentiate(first_key);
+  };
+  const auto finish_sums = [&] {
     await_wgmma();
     pin(warp.chunk_sums);
-  };
-  const auto step = [&](int first_key) {
-    const bool by_lanes = L::kFp8 || first_key < lo || first_key + L::kStepKeys > bulk_end;
-    const uint32_t keys = ring.await_full(kKeys, by_lanes) + slice_offset;
-    turns.take();
-    start_logits(warp, queries, keys);
-    turns.pass();
-    settle();
-    pin(warp.logits);
-    if (kOverlaps && unreleased != 0) ring.release(unreleased);
-    ring.release(ring.free(kKeys));
-    if constexpr (L::kSharesQueries) add_other_slice(warp, exchange, exchange_half ^= 1);
-    warp.weigh(first_key);
-    pin(warp.weights);
-    const uint32_t values = ring.await_full(kValues, by_lanes) + slice_offset;
-    turns.take();
-    start_sums(warp, values);
-    unreleased = ring.free(kValues);
-    if constexpr (!kOverlaps) {
-      settle();
-      ring.release(unreleased);
-    }
+    ring.release(ring.free(kValues));
     ring.advance();
   };
-  warp.run(step, [&] {
+  const auto begin = [&](int first_key) {
+    by_lanes = start_logits(ring, first_key);
     turns.pass();
-    settle();
-  });
+    await_wgmma();
+    const float2 shares = weigh(ring, first_key);
+    warp.pack_weights();
+    pin(warp.weights);
+    return shares;
+  };
+  const auto step = [&](int first_key) {
+    KvRing<L> next = ring;
+    next.advance();
+    const bool next_by_lanes = start_logits(next, first_key);
+    start_sums(warp, ring.await_full(kValues, by_lanes));
+    by_lanes = next_by_lanes;
+    turns.pass();
+    await_wgmma<1>();
+    const float2 shares = weigh(next, first_key);
+    pin(warp.logits);
+    finish_sums();
+    warp.pack_weights();
+    pin(warp.weights);
+    warp.rescale(shares);
+  };
+  const auto settle = [&] {
+    const uint32_t values = ring.await_full(kValues, by_lanes);
+    turns.take();
+    start_sums(warp, values);
+    turns.pass();
+    finish_sums();
+  };
+  if constexpr (L::kOverlaps) {
+    warp.run(begin, step, settle);
+  } else {
+    const auto whole_step = [&](int first_key) {
+      warp.rescale(begin(first_key));
+      settle();
+    };
+    warp.run(nullptr, whole_step, [] {});
+  }
 }
 
 #endif
 
-// Blocks are numbered [item][KV head][slice, if narrow][block of a cluster].
+// Blocks are numbered [item][KV head][slice][block of a pair].
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kWarpgroups > 1 ? 1 : 2)
     attend_kernel(const __grid_constant__ AttentionWork work) {
@@ -183,18 +215,20 @@ __global__ void __launch_bounds__(L::kThreads, L::kWarpgroups > 1 ? 1 : 2)
   constexpr int kBlockSlices = L::kSize / L::kValueSize;
   extern __shared__ __align__(1024) std::byte shared[];
   __shared__ RingBarriers<L> barriers;
+  __shared__ ExchangeBarriers exchange_barriers;
   release_next_kernel();
-  const bool clustered = !L::kFp8 && !L::kFused && work.cluster_blocks > 1;
+  const bool clustered = L::kMayPair && work.cluster_blocks > 1;
   const unsigned index = clustered ? blockIdx.x / 2 : blockIdx.x;
   const int first_of_block = clustered ? blockIdx.x % 2 * L::kTileQueries : 0;
-  const int block_slice = index % kBlockSlices;
+  const int slice = index % kBlockSlices;
   const int kv_head = index / kBlockSlices % work.kv_heads;
   const int item_index = index / kBlockSlices / work.kv_heads;
   const AttentionItem item = work.items[item_index];
   if (item.queries <= first_of_block) return;
   const uint32_t exchange = shared_address(shared) + L::kQueryBytes;
   const KvRing<L> ring(exchange + L::kExchangeBytes, barriers, item.queries > L::kTileQueries);
-  ring.initialize(ceil_div(item.queries, kWarpgroupQueries) * (L::kSharesQueries ? 2 : 1) * kStrips);
+  if constexpr (L::kHalves) LogitExchange<L>::initialize(exchange_barriers);
+  ring.initialize(ceil_div(item.queries, kWarpgroupQueries) * kStrips);
   const int bulk_end = L::kFused ? new_key_slot(work, item) : item.in_place_end();
 
   // The shuffle tells the compiler that branches on this do not diverge.
@@ -204,15 +238,14 @@ __global__ void __launch_bounds__(L::kThreads, L::kWarpgroups > 1 ? 1 : 2)
     const KvCursor<L> cursor(work, item, item_index, kv_head);
     cursor.template prefetch<kWarpgroupThreads>();
     await_inputs();
-    StripCopier<L>(cursor, ring, item, bulk_end, block_slice * L::kValueSize).run();
+    StripCopier<L>(cursor, ring, item, bulk_end, slice * L::kValueSize).run();
   } else {
     grow_registers<L::kMultiplyRegisters>();
-    const int slice = L::kSharesQueries ? warpgroup : block_slice;
-    const int first_in_block = L::kSharesQueries ? 0 : warpgroup * kWarpgroupQueries;
+    const int first_in_block = warpgroup * kWarpgroupQueries;
     const int first = first_of_block + first_in_block;
     if (first >= item.queries) return;
-    const int first_dimension = L::kSharesQueries ? slice * L::kSliceSize : 0;
-    const uint32_t queries = shared_address(shared) + swizzled_offset(L::kSize, first_in_block, first_dimension / 8);
+    const int first_dimension = L::kHalves ? slice * L::kSliceSize : 0;
+    const uint32_t queries = shared_address(shared) + swizzled_offset(L::kKeySize, first_in_block, 0);
     QueryWarp<L> warp(work, item, kv_head, first + threadIdx.x % kWarpgroupThreads / kWarpSize * 16, slice);
     if constexpr (L::kFused) {
       prepare_own_heads<L>(work, item, kv_head, shared, ring.stored());
@@ -223,11 +256,12 @@ __global__ void __launch_bounds__(L::kThreads, L::kWarpgroups > 1 ? 1 : 2)
     publish_shared();
     sync_threads<kWarpgroupThreads>(kOwnBarrier + warpgroup);
     const bool two = L::kTileQueries > kWarpgroupQueries && item.queries > first_of_block + kWarpgroupQueries;
-    multiply_steps(warp, ring, queries, exchange, item.lo, bulk_end, warpgroup, two);
+    multiply_steps(warp, ring, Queries<L>(queries), LogitExchange<L>(exchange, exchange_barriers), item.lo, bulk_end,
+                   warpgroup, two);
     if constexpr (L::kFused) {
       if (item.folds_from >= 0) fold_sent_partials<L>(work, item, kv_head, slice);
     }
-    if (ring.paired()) sync_cluster();  // The other block may yet arrive at this one's barriers.
+    if (ring.paired() || L::kHalves) sync_cluster();  // The other block may yet arrive at this one's barriers.
   }
 #endif
 }
@@ -240,7 +274,7 @@ struct Sm90Layout : TileShape<kTiling, kFp8> {
   using Shape = TileShape<kTiling, kFp8>;
   static_assert(Shape::kStepKeys == 64);
 
-  static constexpr int kWarpgroups = kAttentionTilings[kTiling].kernel == AttentionKernel::kSm90Wide ? 2 : 1;
+  static constexpr int kWarpgroups = kAttentionTilings[kTiling].is_wide() ? 2 : 1;
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
 
   // Each thread starts with kRegisters, and the copying ones pass some on. Widening FP8 takes more than copying does.
@@ -248,15 +282,26 @@ struct Sm90Layout : TileShape<kTiling, kFp8> {
   static constexpr int kCopyRegisters = !kFp8 ? 40 : kWarpgroups > 1 ? 72 : 64;
   static constexpr int kMultiplyRegisters = kRegisters + (kRegisters - kCopyRegisters) / kWarpgroups;
 
-  static constexpr bool kSharesQueries = kWarpgroups > 1 && Shape::kSlices > 1;
-  static constexpr int kLogitSize = kSharesQueries ? Shape::kSliceSize : Shape::kSize;   // For a warpgroup.
-  static constexpr int kValueSize = kWarpgroups > 1 ? Shape::kSize : Shape::kSliceSize;  // For the block.
+  static constexpr bool kHalves = kAttentionTilings[kTiling].kernel == AttentionKernel::kSm90Halves;
+  static constexpr bool kMayPair = !kFp8 && !kHalves;
+
+  // Each of these takes registers that some layouts lack.
+  static constexpr bool kOverlaps = kWarpgroups > 1 || !kFp8;
+  static constexpr bool kHoldsQueries = kWarpgroups > 1 && Shape::kSize == 128 && !kFp8;
+
+  // The dimensions of the keys and of the values that the block reads.
+  static constexpr int kKeySize = kHalves ? Shape::kSliceSize : Shape::kSize;
+  static constexpr int kValueSize = Shape::kSliceSize;
 
   static constexpr int bytes(int size) { return Shape::kStepKeys * size * 2; }
-  static constexpr int kQueryBytes = Shape::kTileQueries * Shape::kSize * 2;
-  static constexpr int kExchangeBytes = kSharesQueries ? 2 * kLogitBytes : 0;
-  static constexpr int kStepBytes = bytes(Shape::kSize) + bytes(kValueSize);
+  static constexpr int kQueryBytes = Shape::kTileQueries * kKeySize * 2;
+  static constexpr int kExchangeBytes = kHalves ? Shape::kTileQueries * Shape::kStepKeys * sizeof(float) : 0;
+  static constexpr int kStepBytes = bytes(kKeySize) + bytes(kValueSize);
   static constexpr int kSharedBytes = kQueryBytes + kExchangeBytes + Shape::kStages / 2 * kStepBytes;
+
+  // A small block that is given half of an SM's shared memory, so as to run alone, has room for one more step in its
+  // ring.
+  static constexpr int kMostSteps = Shape::kStages / 2 + (kWarpgroups == 1 && Shape::kSize <= 128);
 
   static auto kernel() { return attend_kernel<Sm90Layout>; }
 };
@@ -264,6 +309,7 @@ struct Sm90Layout : TileShape<kTiling, kFp8> {
 template <int kTiling, bool kFp8>
 struct FusedLayout : Sm90Layout<kTiling, kFp8> {
   static constexpr bool kFused = true;
+  static constexpr bool kMayPair = false;
 
   static auto kernel() { return attend_kernel<FusedLayout>; }
 };
@@ -272,6 +318,7 @@ void attend_sm90(Queue& queue, const AttentionPlan& plan, const AttentionWork& w
   if (plan.fused) return launch_tiling<FusedLayout, AttentionKernel::kSm90Narrow>(queue, plan, work);
   launch_tiling<Sm90Layout, AttentionKernel::kSm90Narrow>(queue, plan, work);
   launch_tiling<Sm90Layout, AttentionKernel::kSm90Wide>(queue, plan, work);
+  launch_tiling<Sm90Layout, AttentionKernel::kSm90Halves>(queue, plan, work);
 }
 
 }  // namespace stretto::cuda

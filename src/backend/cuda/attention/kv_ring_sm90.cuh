@@ -14,12 +14,13 @@ inline constexpr int kStrips = kWarpgroupThreads / kWarpSize;
 
 template <class L>
 struct RingBarriers {
-  uint64_t full[L::kStages];
-  uint64_t free[L::kStages];
+  uint64_t full[2 * L::kMostSteps];
+  uint64_t free[2 * L::kMostSteps];
   uint64_t stored;  // In a fused plan, says that the new key and value are in their slot.
 };
 
-// A step's place in the ring: a stage for K, and one for the L::kValueSize dimensions of V that the block reads.
+// A step's place in the ring: a stage for the L::kKeySize dimensions of K that the block reads, and one for the
+// L::kValueSize of V.
 template <class L>
 class KvRing {
  public:
@@ -29,18 +30,20 @@ class KvRing {
 
   // All threads call this. `readers` counts the warps that multiply, in both blocks of a pair.
   __device__ void initialize(int readers) const {
-    if (threadIdx.x < L::kStages) {
+    if (threadIdx.x < 2 * L::kMostSteps) {
       init_barrier(full(kKeys) + threadIdx.x * sizeof(uint64_t), kStrips);
       init_barrier(free(kKeys) + threadIdx.x * sizeof(uint64_t), readers);
       if (L::kFused && threadIdx.x == 0) init_barrier(stored(), kWarpgroupThreads);
       publish_shared();
     }
     __syncthreads();
-    if (paired()) sync_cluster();
+    if (paired() || L::kHalves) sync_cluster();
   }
 
-  __device__ bool paired() const { return !L::kFp8 && !L::kFused && paired_; }
-  __device__ uint32_t address(Plane plane) const { return first_ + step_ * L::kStepBytes + plane * L::bytes(L::kSize); }
+  __device__ bool paired() const { return L::kMayPair && paired_; }
+  __device__ uint32_t address(Plane plane) const {
+    return first_ + step_ * L::kStepBytes + plane * L::bytes(L::kKeySize);
+  }
   __device__ uint32_t full(Plane plane) const { return barriers_ + (2 * step_ + plane) * sizeof(uint64_t); }
   __device__ uint32_t free(Plane plane) const { return full(plane) + sizeof(RingBarriers<L>::full); }
   __device__ uint32_t stored() const { return barriers_ + offsetof(RingBarriers<L>, stored); }
@@ -68,7 +71,7 @@ class KvRing {
   }
 
   __device__ void advance() {
-    if (++step_ < L::kStages / 2) return;
+    if (++step_ < (dynamic_shared_bytes() >= L::kSharedBytes + L::kStepBytes ? L::kMostSteps : L::kStages / 2)) return;
     step_ = 0;
     parity_ ^= 1;
   }
@@ -85,15 +88,15 @@ class KvRing {
 template <class L>
 class StripCopier {
  public:
-  // The keys in [item.lo, bulk_end) may be copied in bulk, and the values are read from dimension `first_value` on.
-  __device__ StripCopier(KvCursor<L> cursor, KvRing<L> ring, const AttentionItem& item, int bulk_end, int first_value)
+  // The keys in [item.lo, bulk_end) may be copied in bulk, and a slice of the head starts at `first_dimension`.
+  __device__ StripCopier(KvCursor<L> cursor, KvRing<L> ring, const AttentionItem& item, int bulk_end,
+                         int first_dimension)
       : cursor_(cursor),
         ring_(ring),
         policy_(cursor.policy()),
         item_(item),
         bulk_end_(bulk_end),
-        value_offset_(KvCursor<L>::kPlaneBytes +
-                      PlaneLayout{L::kSize, L::kFp8}.offset(0, PlaneLayout{first_value, L::kFp8}.slot_pieces())) {}
+        slice_offset_(PlaneLayout{L::kSize, L::kFp8}.offset(0, PlaneLayout{first_dimension, L::kFp8}.slot_pieces())) {}
 
   __device__ void run() {
     if constexpr (L::kFp8) {
@@ -114,6 +117,11 @@ class StripCopier {
   __device__ static unsigned lane() { return threadIdx.x % kWarpSize; }
   __device__ int first_key() const { return cursor_.key() + strip_ * kStripKeys; }
 
+  // From a key's plane to the first panel or piece that the block reads.
+  __device__ int offset(Plane plane) const {
+    return plane == kValues ? KvCursor<L>::kPlaneBytes + slice_offset_ : L::kHalves ? slice_offset_ : 0;
+  }
+
   // The key that this lane looks after, which in a fused plan may be the new one.
   __device__ KeyPlace find_own_key() const {
     if (L::kFused && first_key() + kStripKeys > bulk_end_) await_phase(ring_.stored(), 0);
@@ -130,12 +138,12 @@ class StripCopier {
     for (; !cursor_.done(); cursor_.advance(), ring_.advance()) {
       if (first_key() >= item_.lo && first_key() + kStripKeys <= bulk_end_) {
         const std::byte* keys = cursor_.plane_of(first_key()) + strip_ % 2 * 2 * group_bytes(L::kSize);
-        copy_strip<L::kSize>(kKeys, keys);
-        copy_strip<L::kValueSize>(kValues, keys + value_offset_);
+        copy_strip<L::kKeySize>(kKeys, keys + offset(kKeys));
+        copy_strip<L::kValueSize>(kValues, keys + offset(kValues));
       } else {
         const KeyPlace found = find_own_key();
-        gather_strip<L::kSize>(kKeys, found, 0);
-        gather_strip<L::kValueSize>(kValues, found, value_offset_);
+        gather_strip<L::kKeySize>(kKeys, found);
+        gather_strip<L::kValueSize>(kValues, found);
       }
     }
     commit_copies();
@@ -163,14 +171,14 @@ class StripCopier {
   }
 
   template <int kSize>
-  __device__ void gather_strip(Plane plane, KeyPlace found, int plane_offset) const {
+  __device__ void gather_strip(Plane plane, KeyPlace found) const {
     const uint32_t stage = ring_.await_free(plane);
 #pragma unroll
     for (int done = 0; done < kStripKeys; done += kWarpSize / 8) {
       const int row = done + lane() / 8;
       const KeyPlace place = shuffle(found, row);
       const uint32_t to = stage + swizzled_offset(kSize, strip_ * kStripKeys + row, lane() % 8);
-      const std::byte* from = place.plane + plane_offset + swizzled_offset(L::kSize, place.slot, lane() % 8);
+      const std::byte* from = place.plane + offset(plane) + swizzled_offset(L::kSize, place.slot, lane() % 8);
 #pragma unroll
       for (int at = 0; at < group_bytes(kSize); at += kPanelBytes) {
         copy_async(to + at, from + at, place.plane == nullptr ? 0 : kPieceBytes);
@@ -194,7 +202,7 @@ class StripCopier {
       if (const int ahead = first_key() + 2 * L::kStepKeys; strip_ % 2 == 0 && ahead < item_.hi && elect_lane()) {
         prefetch_bulk(cursor_.plane_of(ahead), 2 * KvCursor<L>::kPlaneBytes);
       }
-      widen_strip<L::kSize>(kKeys, keys, place, next);
+      widen_strip<L::kKeySize>(kKeys, keys, place, next);
       widen_strip<L::kValueSize>(kValues, values, place, next);
       place = next;
     }
@@ -204,7 +212,7 @@ class StripCopier {
     constexpr PlaneLayout kLayout{L::kSize, true};
     codes.scale = 0;  // Any code is finite once it is widened, so the old ones may stay.
     if (place.plane == nullptr) return;
-    const std::byte* from = place.plane + (plane == kKeys ? 0 : value_offset_);
+    const std::byte* from = place.plane + offset(plane);
 #pragma unroll
     for (int i = 0; i < Codes::kPieces; ++i) {
       codes.pieces[i] =
@@ -239,7 +247,7 @@ class StripCopier {
   const AttentionItem& item_;
   int strip_ = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize % kStrips, 0);
   int bulk_end_;
-  int value_offset_;  // From a key's plane to the first panel or piece of the values that the block reads.
+  int slice_offset_;
 };
 
 }  // namespace stretto::cuda

@@ -19,8 +19,8 @@ constexpr size_t kMaxPartialBytes = size_t{256} << 20;
 // What the launch that folds costs, in steps.
 constexpr int kFoldSteps = 3;
 
-// The items of a split tile, as shares of an SM's fair part of the work. They aim a little short, since they end with a
-// whole chunk.
+// The items of a split tile, as shares of an SM's fair part of the work. Starting a block costs about a step, which
+// rules out tiny ones. They aim a little short, since they end with a whole chunk.
 struct ItemShares {
   double first = 0;
   double later = 0;
@@ -30,6 +30,13 @@ constexpr ItemShares kTwoBlockShares{0.475, 0.475};
 // With one block on an SM, the first item takes all that it can, because its chunks leave only one partial. The later
 // ones are short, and fill the other SMs evenly.
 constexpr ItemShares kOneBlockShares{0.95, 0.24};
+
+// How a tile is split: into `even_items` of about one length, or if that is 0, into items of at least these steps.
+struct Cuts {
+  double first_steps = 0;
+  double later_steps = 0;
+  int even_items = 0;
+};
 
 // A tile's `path_base` until its segment has had a row with a path.
 constexpr int kNoTree = -1;
@@ -72,8 +79,7 @@ int choose_tiling(const Device& device, const AttentionShape& shape, std::span<c
   const AttentionTiling& narrow = kAttentionTilings[index];
   if (narrow.kernel != AttentionKernel::kSm90Narrow) return index;
   const AttentionTiling& wide = kAttentionTilings[index + 1];
-  if (wide.kernel != AttentionKernel::kSm90Wide) return index;
-  if (has_trees(rows)) return index;
+  if (!wide.is_wide() || has_trees(rows)) return index;
   const int group = shape.heads / shape.kv_heads;
   const double wide_steps = estimate_steps(wide, group, segments, rows);
   const double narrow_steps = estimate_steps(narrow, group, segments, rows) * (1 + narrow.blocks_per_head()) / 2;
@@ -85,16 +91,17 @@ int choose_tiling(const Device& device, const AttentionShape& shape, std::span<c
 int choose_cluster_blocks(const Device& device, const AttentionTiling& tiling, int group,
                           std::span<const KvSegment> segments, std::span<const KvRow> rows) {
   constexpr double kMostStepsLeft = 0.62;
-  if (!device.hopper || device.fp8_kv || device.racecheck || has_trees(rows)) return 1;
+  if (!device.hopper || device.fp8_kv || device.racecheck || has_trees(rows) ||
+      tiling.kernel == AttentionKernel::kSm90Halves) {
+    return 1;
+  }
   const double paired_steps = estimate_steps(tiling, group, segments, rows, 2);
   return paired_steps < kMostStepsLeft * estimate_steps(tiling, group, segments, rows) ? 2 : 1;
 }
 
-int count_chunks(int lo, int hi) {
-  int chunks = 0;
-  for (int key = lo; key < hi; key = chunk_end(key)) ++chunks;
-  return chunks;
-}
+// Wide blocks fold the chunks of large heads in memory, which costs about three steps each time. A canvas has enough
+// queries to fill the GPU with fewer chunks. The choice must hold for every tiling of a size, since it changes bits.
+uint8_t canvas_chunk_shift(int size) { return size > 256 ? 2 : size > 128 ? 1 : 0; }
 
 // Whether one row's keys lie where the other's do, as far as both go.
 bool same_slots(uint64_t path, uint64_t other) {
@@ -147,7 +154,10 @@ class Planner {
       if (row.lo < row.hi) add_queries(row, tree_base, first_tile);
       ++plan_.row_count;
     }
-    add_pages(segment.pages, std::span(tiles_).subspan(first_tile));
+    const std::span tiles = std::span(tiles_).subspan(first_tile);
+    add_pages(segment.pages, tiles);
+    if (!segment.is_canvas) return;
+    for (AttentionItem& tile : tiles) tile.chunk_shift = canvas_chunk_shift(tiling_.size);
   }
 
   // A tile is split when one block would take much longer over it than the GPU needs for everything. The fuller the
@@ -161,17 +171,22 @@ class Planner {
     const auto nodes = std::ranges::count_if(rows_, [](const KvRow& row) { return row.path != 0; });
     const double fair_turns = static_cast<double>(nodes) * item_load;
     tail_paths_ = std::min(static_cast<int>(std::ceil(fair_turns)), kMaxTailPaths);
-    const bool one_block = tiling_.kernel == AttentionKernel::kSm90Wide;
+    const bool one_block = tiling_.is_wide();
     const ItemShares shares = one_block ? kOneBlockShares : kTwoBlockShares;
+    const bool all_long = nodes == 0 && std::ranges::all_of(tiles_, [&](const AttentionItem& tile) {
+                            return steps(tile) >= 2 * fair_steps;
+                          });
     for (const AttentionItem& tile : tiles_) {
       const double slack = 1.25 + (one_block ? 0 : std::min(1.0, 1.0 * tile.queries / tiling_.tile_queries));
+      const Cuts cuts{shares.first * fair_steps, shares.later * fair_steps,
+                      all_long ? count_even_items(tile, fair_steps) : 0};
       int folded_end = shared_end(tile);
       if (steps(tile) > slack * fair_steps + kFoldSteps) {
-        const int first_end = item_end(tile.lo, folded_end, shares.first * fair_steps);
+        const int first_end = item_end(tile, folded_end, cuts, 0);
         if (has_room(tile, first_end)) folded_end = first_end;
       }
       if (folded_end < tile.hi) {
-        add_in_parts(tile, folded_end, shares.later * fair_steps);
+        add_in_parts(tile, folded_end, cuts);
       } else {
         items_.push_back(tile);
       }
@@ -195,13 +210,15 @@ class Planner {
     splits_.clear();
   }
 
-  // Blocks that start early go wherever there is room, and two on one SM would set the pace for all. A fused
-  // plan's blocks are too short for that to matter.
+  // Blocks that start early go wherever there is room, and two on one SM would set the pace for all. Only the
+  // short items of a fused plan end too soon for that to matter.
   void spread_blocks(const Device& device) {
+    constexpr int kLeastSpreadSteps = 8;
     size_t blocks = 0;
     for (const AttentionItem& item : items_) blocks += ceil_div(item.queries, tiling_.tile_queries);
     blocks *= plan_.shape.kv_heads * tiling_.blocks_per_head();
-    if (device.hopper && !plan_.fused && std::cmp_less_equal(blocks, device.sm_count)) {
+    const bool brief = plan_.fused && !items_.empty() && steps(items_.front()) < kLeastSpreadSteps;
+    if (device.hopper && !brief && std::cmp_less_equal(blocks, device.sm_count)) {
       plan_.least_shared_bytes = device.sm_shared_bytes / 2;
     }
   }
@@ -229,15 +246,36 @@ class Planner {
 
   // Where the keys that all of a tile's queries find in their own slots end, and a tree's tails begin.
   static int shared_end(const AttentionItem& tile) {
-    return tile.path_base == kNoTree ? tile.hi : std::min(chunk_start(tile.path_base), tile.hi);
+    return tile.path_base == kNoTree ? tile.hi : std::min(tile.chunk_start(tile.path_base), tile.hi);
   }
 
-  // Starting a block costs about a step, so an item takes chunks from `lo` on until it has `least_steps`.
-  int item_end(int lo, int limit, double least_steps) const {
-    int hi = lo;
-    do {
-      hi = std::min(chunk_end(hi), limit);
-    } while (hi < limit && steps(lo, hi) < least_steps);
+  // Where all tiles are long, their items can run in a single wave. Returns 0 where short ones would do better.
+  int count_even_items(const AttentionItem& tile, double fair_steps) const {
+    constexpr int kMaxWideItems = 8;  // More would have too few chunks each to come out even.
+    constexpr double kLeastWideShare = 0.9;
+    constexpr int kMaxLoneSteps = 20;  // Beyond these, a few queries read faster in two blocks on each SM.
+    if (tiling_.kernel == AttentionKernel::kSm80) return 0;
+    const double fair_items = steps(tile) / fair_steps;
+    const int items = static_cast<int>(fair_items);
+    if (tiling_.is_wide()) return items <= kMaxWideItems && items >= kLeastWideShare * fair_items ? items : 0;
+    const bool paired = 2 * tile.queries <= tiling_.tile_queries && fair_steps > kMaxLoneSteps;
+    return paired ? static_cast<int>(2 * fair_items) : items;
+  }
+
+  // Where a tile's item number `index` ends. It takes whole chunks from its `lo` on, and at least one.
+  int item_end(const AttentionItem& item, int limit, const Cuts& cuts, int index) const {
+    const auto is_enough = [&](int hi, int next) {
+      const int taken = steps(item.lo, hi);
+      if (cuts.even_items == 0) return taken >= (index == 0 ? cuts.first_steps : cuts.later_steps);
+      // The next chunk's middle lies beyond this item's share of what is left.
+      return (taken + steps(item.lo, next)) * (cuts.even_items - index) > 2 * steps(item.lo, limit);
+    };
+    int hi = std::min(item.chunk_end(item.lo), limit);
+    while (hi < limit) {
+      const int next = std::min(item.chunk_end(hi), limit);
+      if (is_enough(hi, next)) break;
+      hi = next;
+    }
     return hi;
   }
 
@@ -268,28 +306,29 @@ class Planner {
   }
 
   bool has_room(const AttentionItem& tile, int folded_end) const {
-    const size_t chunks = 1 + count_chunks(folded_end, tile.hi);
+    const size_t chunks = 1 + tile.count_chunks(folded_end, tile.hi);
     const size_t partials = (plan_.partial_count + chunks * tile.queries) * plan_.shape.kv_heads;
     return partials * partial_floats(tiling_.size) * sizeof(float) <= kMaxPartialBytes;
   }
 
   // One item folds the chunks up to `folded_end`. The other shared chunks follow, and then a tree's tails.
-  void add_in_parts(AttentionItem tile, int folded_end, double least_steps) {
+  void add_in_parts(AttentionItem tile, int folded_end, const Cuts& cuts) {
     const int end = shared_end(tile);
-    const int shared_partials = tile.lo < end ? 1 + count_chunks(folded_end, end) : 0;
+    const int shared_partials = tile.lo < end ? 1 + tile.count_chunks(folded_end, end) : 0;
     tile.first_partial = plan_.partial_count;
-    tile.partial_stride = shared_partials + count_chunks(end, tile.hi);
+    tile.partial_stride = shared_partials + tile.count_chunks(end, tile.hi);
     plan_.partial_count += tile.queries * tile.partial_stride;
     for (int i = 0; i < tile.queries; ++i) {
       splits_.push_back({tile.first_query + i, tile.first_partial + i * tile.partial_stride, shared_partials});
     }
 
-    for (AttentionItem item = tile; item.lo < end; item.lo = item.hi) {
-      const bool first = item.lo == tile.lo;
+    int index = 0;
+    for (AttentionItem item = tile; item.lo < end; item.lo = item.hi, ++index) {
+      const bool first = index == 0;
       item.outcome = first ? Outcome::kOnePartial : Outcome::kPartialPerChunk;
-      item.hi = first ? folded_end : item_end(item.lo, end, least_steps);
+      item.hi = first ? folded_end : item_end(item, end, cuts, index);
       items_.push_back(item);
-      item.first_partial += first ? 1 : count_chunks(item.lo, item.hi);
+      item.first_partial += first ? 1 : tile.count_chunks(item.lo, item.hi);
     }
     if (end < tile.hi) add_tails(tile, end, std::span(splits_).last(tile.queries));
   }
@@ -309,7 +348,7 @@ class Planner {
       if (lo >= row.hi) continue;
       if (items_.size() == first_tail || !has_turn(items_.back(), row.path) ||
           !can_join(items_.back(), query.query, lo, row.hi)) {
-        items_.push_back({query.query, 0, lo, row.hi, tile.page_base, Outcome::kPartialPerChunk,
+        items_.push_back({query.query, 0, lo, row.hi, tile.page_base, Outcome::kPartialPerChunk, tile.chunk_shift,
                           query.first_partial + query.partials, tile.partial_stride, tile.path_base});
       }
       AttentionItem& tail = items_.back();
@@ -321,7 +360,7 @@ class Planner {
     }
     for (const AttentionItem& tail : std::span(items_).subspan(first_tail)) {
       for (SplitQuery& query : queries.subspan(tail.first_query - tile.first_query, tail.queries)) {
-        query.partials += count_chunks(tail.lo, tail.hi);
+        query.partials += tile.count_chunks(tail.lo, tail.hi);
       }
     }
   }

@@ -33,6 +33,7 @@ enum class AttentionKernel : uint8_t {
   kSm80,        // mma.sync.
   kSm90Narrow,  // wgmma in one warpgroup, while another copies. Two blocks can share an SM.
   kSm90Wide,    // wgmma in two warpgroups that share the keys, while a third copies them.
+  kSm90Halves,  // Two wide blocks in a cluster take half of the head each, and add up their logits.
 };
 
 struct AttentionTiling {
@@ -40,13 +41,19 @@ struct AttentionTiling {
   AttentionKernel kernel;
   int tile_queries;
   int step_keys;
-  int stages;  // Steps of K or of V that shared memory holds; even.
+  int stages;  // Steps of K or of V that shared memory holds at least; even.
+
+  constexpr bool is_wide() const {
+    return kernel == AttentionKernel::kSm90Wide || kernel == AttentionKernel::kSm90Halves;
+  }
 
   // A warp's sums for 16 queries fit in its registers only for a *slice* of the head. kSm90Narrow gives the slices to
-  // different blocks, which all compute the logits; the others to warps of one block, which each compute a part.
-  constexpr int slice_size() const { return std::min(size, kernel == AttentionKernel::kSm90Wide ? 256 : 128); }
+  // different blocks, which all compute the logits. Elsewhere each slice's warps compute a part of them.
+  constexpr int slice_size() const { return std::min(size, is_wide() ? 256 : 128); }
   constexpr int slices() const { return size / slice_size(); }
-  constexpr int blocks_per_head() const { return kernel == AttentionKernel::kSm90Narrow ? slices() : 1; }
+  constexpr int blocks_per_head() const {
+    return kernel == AttentionKernel::kSm90Narrow || kernel == AttentionKernel::kSm90Halves ? slices() : 1;
+  }
 
   // Such a slice leaves no registers for the sums of earlier chunks, which change only once a chunk.
   constexpr bool folds_in_memory() const { return slice_size() > 128; }
@@ -55,11 +62,11 @@ struct AttentionTiling {
 // A shape takes the first that is large enough and that the device can run. Where Hopper has two for one size they give
 // the same bits, and a pass with many queries takes the second.
 inline constexpr AttentionTiling kAttentionTilings[] = {
-    {64, AttentionKernel::kSm90Narrow, 64, 64, 4},  {64, AttentionKernel::kSm80, 64, 64, 4},
-    {128, AttentionKernel::kSm90Narrow, 64, 64, 4}, {128, AttentionKernel::kSm90Wide, 128, 64, 8},
-    {128, AttentionKernel::kSm80, 64, 64, 4},       {256, AttentionKernel::kSm90Narrow, 64, 64, 4},
-    {256, AttentionKernel::kSm90Wide, 128, 64, 4},  {256, AttentionKernel::kSm80, 32, 32, 4},
-    {512, AttentionKernel::kSm90Wide, 64, 64, 2},   {512, AttentionKernel::kSm80, 32, 32, 2},
+    {64, AttentionKernel::kSm90Narrow, 64, 64, 4},   {64, AttentionKernel::kSm80, 64, 64, 4},
+    {128, AttentionKernel::kSm90Narrow, 64, 64, 4},  {128, AttentionKernel::kSm90Wide, 128, 64, 8},
+    {128, AttentionKernel::kSm80, 64, 64, 4},        {256, AttentionKernel::kSm90Narrow, 64, 64, 4},
+    {256, AttentionKernel::kSm90Wide, 128, 64, 4},   {256, AttentionKernel::kSm80, 32, 32, 4},
+    {512, AttentionKernel::kSm90Halves, 128, 64, 4}, {512, AttentionKernel::kSm80, 32, 32, 2},
 };
 
 PlaneLayout plane_layout(const Device& device, const AttentionShape& shape);
@@ -76,10 +83,7 @@ constexpr int chunk_keys(int key) {
   return 1 << std::max(7, octave / 2 + 3);
 }
 
-constexpr int chunk_start(int key) { return key & -chunk_keys(key); }
-constexpr int chunk_end(int key) { return chunk_start(key) + chunk_keys(key); }
-
-enum class Outcome : int32_t { kResults, kOnePartial, kPartialPerChunk };
+enum class Outcome : uint8_t { kResults, kOnePartial, kPartialPerChunk };
 
 inline constexpr int kMaxTailPaths = 4;
 inline constexpr int kMaxFusedGroup = 8;
@@ -92,6 +96,7 @@ struct alignas(16) AttentionItem {
   int32_t hi = 0;
   int32_t page_base = 0;  // The sequence's page i is AttentionPlan::pages[page_base + i].
   Outcome outcome = Outcome::kResults;
+  uint8_t chunk_shift = 0;  // Its chunks are the usual ones, stretched by this power of two.
   int32_t first_partial = 0;
   int32_t partial_stride = 0;  // From query to query; one query's partials follow one another.
   int32_t path_base = 0;
@@ -99,6 +104,16 @@ struct alignas(16) AttentionItem {
   uint8_t path_ends[kMaxTailPaths] = {};  // Each path has the item's queries up to here.
   int32_t folds_from = -1;                // In a fused plan, the tile's first partial if this item is to fold them.
   uint64_t paths[kMaxTailPaths] = {};     // As in KvRow.
+
+  constexpr int chunk_size(int key) const { return chunk_keys(key >> chunk_shift) << chunk_shift; }
+  constexpr int chunk_start(int key) const { return key & -chunk_size(key); }
+  constexpr int chunk_end(int key) const { return chunk_start(key) + chunk_size(key); }
+
+  constexpr int count_chunks(int from, int to) const {
+    int chunks = 0;
+    for (int key = from; key < to; key = chunk_end(key)) ++chunks;
+    return chunks;
+  }
 
   // The keys before this lie in their own slots.
   constexpr int in_place_end() const { return path_count > 0 && path_base < hi ? path_base : hi; }

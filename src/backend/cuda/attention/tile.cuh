@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <iterator>
+#include <type_traits>
 
 #include "backend/cuda/attention/plan.h"
 #include "backend/cuda/runtime/mail.cuh"
@@ -64,8 +65,8 @@ void launch_tiling(Queue& queue, const AttentionPlan& plan, const AttentionWork&
       const char* name = kShape.size == 512 ? "attend, 512" : kShape.size == 256 ? "attend, 256" : "attend";
       const int blocks = plan.item_count * work.kv_heads * kShape.blocks_per_head() * plan.cluster_blocks;
       const auto launch = [&](auto layout) {
-        queue.launch_clusters(plan.cluster_blocks, name, layout.kernel(), blocks, layout.kThreads,
-                              std::max(layout.kSharedBytes, plan.least_shared_bytes), work);
+        queue.launch_clusters(kKernel == AttentionKernel::kSm90Halves ? 2 : plan.cluster_blocks, name, layout.kernel(),
+                              blocks, layout.kThreads, std::max(layout.kSharedBytes, plan.least_shared_bytes), work);
       };
       queue.device().fp8_kv ? launch(L<kTiling, true>()) : launch(L<kTiling, false>());
     }
@@ -156,23 +157,31 @@ class QueryWarp {
   // The last query stands in for those that the tile lacks.
   __device__ int query(int half) const { return item_.first_query + min(index_in_tile(half), item_.queries - 1); }
 
-  // Takes the item to its results. `step(first_key)` sets `logits`, calls `weigh`, and adds `weights` times the values
-  // to `chunk_sums`. That addition may go on until `settle()` has returned.
-  template <class Step, class Settle>
-  __device__ __forceinline__ void run(Step step, Settle settle) {
+  // Takes the item to its results. `step(first_key)` sets `logits` and weighs them. By the time that `settle()`
+  // returns, the `weights` of all steps times their values must be in `chunk_sums`. `begin` takes a chunk's first step
+  // instead, unless it is null.
+  template <class Begin, class Step, class Settle>
+  __device__ __forceinline__ void run(Begin begin, Step step, Settle settle) {
     clear(folded_sums_);
     bool first_chunk = true;
     for (int key = item_.lo / L::kStepKeys * L::kStepKeys;; first_chunk = false) {
-      const int end = min(chunk_end(key), item_.hi);
+      const int end = min(item_.chunk_end(key), item_.hi);
       chunk_[0] = chunk_[1] = {};
       clear(chunk_sums);
       clear(logits);  // Their old values would otherwise hold registers during the fold.
-      do {
-        step(key);
-        if (++turn_ < item_.turns(key + L::kStepKeys)) continue;
+      const auto advance = [&] {
+        if (++turn_ < item_.turns(key + L::kStepKeys)) return true;
         turn_ = 0;
-        key += L::kStepKeys;
-      } while (key < end);
+        return (key += L::kStepKeys) < end;
+      };
+      if constexpr (std::is_null_pointer_v<Begin>) {
+        do {
+          step(key);
+        } while (advance());
+      } else {
+        begin(key);
+        while (advance()) step(key);
+      }
       settle();
       finish_chunk(first_chunk, key >= item_.hi);
       if (key >= item_.hi) break;
@@ -188,8 +197,9 @@ class QueryWarp {
     for (int i = 0; i < 4 * kGroups; ++i) sums[i / 4][i % 4] = 0;
   }
 
-  // Turns the logits of the step at `first_key` into weights, and rescales the chunk so far to match.
-  __device__ __forceinline__ void weigh(int first_key) {
+  // Turns the logits of the step at `first_key` into weights, where they lie. Returns the factors that bring each
+  // half's earlier sums to the same scale.
+  __device__ __forceinline__ float2 exponentiate(int first_key) {
     const int end = first_key + L::kStepKeys;
     const bool in_turns = item_.turns(end) > 1;
     if (in_turns || first_key < max(lo_[0], lo_[1]) || end > min(hi_[0], hi_[1])) hide_unseen(first_key, in_turns);
@@ -205,17 +215,28 @@ class QueryWarp {
       float total = chunk_[half].total * shares[half];
 #pragma unroll
       for (int group = 0; group < kKeyGroups; ++group) {
-        const float even = exp2_fast(logits[group][2 * half] - largest);
-        const float odd = exp2_fast(logits[group][2 * half + 1] - largest);
-        total += even + odd;
-        weights[group / 2][group % 2 * 2 + half] = pack_bf16(even, odd);
+        float* const pair = logits[group] + 2 * half;
+        pair[0] = exp2_fast(pair[0] - largest);
+        pair[1] = exp2_fast(pair[1] - largest);
+        total += pair[0] + pair[1];
       }
       chunk_[half] = {largest, total};
     }
+    return {shares[0], shares[1]};
+  }
+
+  __device__ __forceinline__ void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < 2 * kKeyGroups; ++i) {
+      weights[i / 4][i % 4] = pack_bf16(logits[i / 2][i % 2 * 2], logits[i / 2][i % 2 * 2 + 1]);
+    }
+  }
+
+  __device__ __forceinline__ void rescale(float2 shares) {
 #pragma unroll
     for (auto& group : chunk_sums) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) group[i] *= shares[i / 2];
+      for (int i = 0; i < 4; ++i) group[i] *= i < 2 ? shares.x : shares.y;
     }
   }
 

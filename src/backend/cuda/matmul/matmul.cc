@@ -209,8 +209,8 @@ void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, Tiling ti
   const int stage_blocks = sm80_stage_blocks(matmul.weights.packing, tile_rows);
   lay_out_stage(matmul, stage_blocks, stage_blocks * tile_rows);
   const int half_sm = std::min(device.sm_shared_bytes / 2 - kReservedSharedBytes, device.shared_bytes);
-  const bool paired = !is_wide(tile_rows) && count_items(matmul) > device.sm_count &&
-                      kMinStages * matmul.stage_bytes <= half_sm;
+  const bool paired =
+      !is_wide(tile_rows) && count_items(matmul) > device.sm_count && kMinStages * matmul.stage_bytes <= half_sm;
   const int room = paired ? half_sm : device.shared_bytes;
   matmul.stages = std::min(room / matmul.stage_bytes, kSm80MaxStages);
   STRETTO_CHECK(matmul.stages >= kMinStages);

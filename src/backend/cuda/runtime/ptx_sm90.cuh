@@ -53,6 +53,14 @@ __device__ __forceinline__ void arrive_in_cluster(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Starts to write 16 bytes in another block of the cluster. They count toward that block's `barrier`, as a copy's do.
+__device__ __forceinline__ void store_in_cluster(uint32_t to, const float (&values)[4], uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+      : "memory");
+}
+
 // A barrier for all threads of a cluster that have not ended. It shows them each other's new barriers, and orders no
 // other memory.
 __device__ __forceinline__ void sync_cluster() {
@@ -152,11 +160,11 @@ __device__ __forceinline__ void grow_registers() {
 #define STRETTO_NAMES_112 STRETTO_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define STRETTO_NAMES_128 STRETTO_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define STRETTO_NAMES_136 STRETTO_NAMES_128 ", %64, %65, %66, %67"
-#define STRETTO_NAMES_168 STRETTO_NAMES_136 \
-  ", %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83"
+#define STRETTO_NAMES_152 STRETTO_NAMES_136 ", %68, %69, %70, %71, %72, %73, %74, %75"
+#define STRETTO_NAMES_168 STRETTO_NAMES_152 ", %76, %77, %78, %79, %80, %81, %82, %83"
 #define STRETTO_NAMES_192 STRETTO_NAMES_168 ", %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define STRETTO_NAMES_224 STRETTO_NAMES_192 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define STRETTO_NAMES_208 STRETTO_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define STRETTO_NAMES_224 STRETTO_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define STRETTO_NAMES_256 STRETTO_NAMES_224 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define STRETTO_SUMS_8(j) "+f"(sums[j][0]), "+f"(sums[j][1]), "+f"(sums[j][2]), "+f"(sums[j][3])
@@ -169,8 +177,10 @@ __device__ __forceinline__ void grow_registers() {
 #define STRETTO_SUMS_112(j) STRETTO_SUMS_96(j), STRETTO_SUMS_16(j + 12)
 #define STRETTO_SUMS_128(j) STRETTO_SUMS_64(j), STRETTO_SUMS_64(j + 8)
 #define STRETTO_SUMS_136(j) STRETTO_SUMS_128(j), STRETTO_SUMS_8(j + 16)
+#define STRETTO_SUMS_152(j) STRETTO_SUMS_136(j), STRETTO_SUMS_16(j + 17)
 #define STRETTO_SUMS_168(j) STRETTO_SUMS_96(j), STRETTO_SUMS_72(j + 12)
 #define STRETTO_SUMS_192(j) STRETTO_SUMS_128(j), STRETTO_SUMS_64(j + 16)
+#define STRETTO_SUMS_208(j) STRETTO_SUMS_192(j), STRETTO_SUMS_16(j + 24)
 #define STRETTO_SUMS_224(j) STRETTO_SUMS_192(j), STRETTO_SUMS_32(j + 24)
 #define STRETTO_SUMS_256(j) STRETTO_SUMS_128(j), STRETTO_SUMS_128(j + 16)
 #define STRETTO_WGMMA(N, B, ADD, DESCRIBED_A, REGISTER_A)                                                       \
@@ -180,10 +190,11 @@ __device__ __forceinline__ void grow_registers() {
                  DESCRIBED_A ", " B ", " ADD ", 1, 1, 0, 0;"                                                    \
                  : STRETTO_SUMS_##N(0) : "l"(b), "n"(int{kAdd}), "l"(a));                                       \
   }                                                                                                             \
+  template <bool kAdd = true>                                                                                   \
   __device__ __forceinline__ void wgmma(float (&sums)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" STRETTO_NAMES_##N "}, {"          \
                  REGISTER_A "}, " B ", " ADD ", 1, 1, 0;"                                                       \
-                 : STRETTO_SUMS_##N(0) : "l"(b), "n"(1), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));           \
+                 : STRETTO_SUMS_##N(0) : "l"(b), "n"(int{kAdd}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));   \
   }                                                                                                             \
   template <bool kAdd = true>                                                                                   \
   __device__ __forceinline__ void wgmma_fp8(float (&sums)[N / 8][4], const uint32_t (&a)[4], uint64_t b) {      \
@@ -201,8 +212,10 @@ STRETTO_WGMMA(96, "%48", "%49", "%50", "%50, %51, %52, %53")
 STRETTO_WGMMA(112, "%56", "%57", "%58", "%58, %59, %60, %61")
 STRETTO_WGMMA(128, "%64", "%65", "%66", "%66, %67, %68, %69")
 STRETTO_WGMMA(136, "%68", "%69", "%70", "%70, %71, %72, %73")
+STRETTO_WGMMA(152, "%76", "%77", "%78", "%78, %79, %80, %81")
 STRETTO_WGMMA(168, "%84", "%85", "%86", "%86, %87, %88, %89")
 STRETTO_WGMMA(192, "%96", "%97", "%98", "%98, %99, %100, %101")
+STRETTO_WGMMA(208, "%104", "%105", "%106", "%106, %107, %108, %109")
 STRETTO_WGMMA(224, "%112", "%113", "%114", "%114, %115, %116, %117")
 STRETTO_WGMMA(256, "%128", "%129", "%130", "%130, %131, %132, %133")
 // clang-format on
