@@ -21,7 +21,7 @@ NEMOTRON = {"shape": "nemotron-8b", "rows": "1,8,16,32,64,128,256", "prefill": 2
 GEMMA = {"shape": "diffusion-gemma", "sections": "steps", "rows": "16,32,64,128", "repeats": 20}
 QWEN = {"shape": "qwen3-8b", "sections": "speculation", "repeats": 20}
 PASSES = {"sections": "passes", "repeats": 20}
-STEP_ROWS = range(32, 520, 8)  # Every tile's width is a multiple of 8.
+STEP_ROWS = [*range(32, 512, 8), *range(512, 1153, 16)]  # The rows after which another tile may start.
 
 # The flags of `stretto bench` for each section. Those whose names end in "sm80" run the sm_80 kernels.
 RUNS: dict[str, dict[str, object]] = {

@@ -110,6 +110,25 @@ TEST_P(CudaTest, EveryTilingOfASplitKMatmulGivesTheSameBits) {
   }
 }
 
+// The matrix has a tile of weights for each SM of an H100, so the rows go in one tile of the least width that holds
+// them.
+TEST_P(CudaTest, EveryTileWidthGivesTheSameBits) {
+  const Rows x = random_rows(brief() ? 88 : 256, 320, operand());
+  const Rows out = make_rows(x.count, 132 * 128);
+  for (const WeightFormat format : {WeightFormat::kBf16, WeightFormat::kFp8, WeightFormat::kAffine4}) {
+    const auto matrix = backend().load(
+        {.parts = {random_weights(out.width, x.width, {.format = format, .overlapping_rows = true}).view}});
+    backend().matmul({.x = x, .weights = matrix.get(), .out = out});
+    const Floats all = read(out);
+    for (int rows = 8; rows < x.count; rows += 8) {
+      const int first = x.count - rows;
+      backend().matmul({.x = x.slice(first, rows), .weights = matrix.get(), .out = out.slice(0, rows)});
+      EXPECT_TRUE(same_bits(read(out.slice(0, rows)), all.slice(first, rows)))
+          << rows << " rows, format " << static_cast<int>(format);
+    }
+  }
+}
+
 TEST_P(CudaTest, StreamKGivesTheBitsOfWholeItems) {
   const Rows x = random_rows(brief() ? 330 : 1100, 4136, operand());
   const Rows out = make_rows(x.count, kStreamedOutputs);

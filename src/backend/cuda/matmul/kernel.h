@@ -94,7 +94,7 @@ inline constexpr int kMinStages = 3;  // A warp holds two while it waits for the
 // The widths of tiles are close enough that one more row never costs much. 72 is for the largest draft tree, whose root
 // makes it 65 rows.
 inline constexpr int kSm80TileRows[] = {8, 16, 32, 48, 72, 96, 128};
-inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 88, 112, 128, 136, 152, 168, 192, 208, 224, 256};
+inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 88, 112, 128, 136, 160, 176, 192, 208, 224, 256};
 inline constexpr int kFp8TileRows[] = {8, 16, 32, 64, 96, 128, 144, 256};
 
 // Calls visit.template operator()<tile_rows>(), for a width among kChoices.

@@ -21,7 +21,6 @@ namespace {
 
 constexpr int kMinSplitBlocks = 8;
 constexpr int kShortSplitBlocks = 22;
-constexpr int kManyRows = 768;
 
 // Every block of the kernel for few rows fetches them before it starts, which costs more than it saves beyond these.
 constexpr int kMaxFewRows = 2;
@@ -73,10 +72,12 @@ double estimate_cycles(const Device& device, const PackedMatrix& weights, int ro
   const bool hopper = tiling.kernels != Kernels::kSm80;
   const bool fp8 = tiling.kernels == Kernels::kSm90Fp8;
 
-  // What the tensor cores take for one block of weights. Few rows wait for its decoding or for latency instead.
+  // What the tensor cores take for one block of weights. Few rows wait for its decoding or for latency instead. Beyond
+  // one tile's worth of rows, wider tiles are measured to gain more.
+  const int pause = rows > std::end(kSm90TileRows)[-1] ? 200 : 100;
   const double arithmetic = !hopper ? 7 * std::max(tile_rows, 32) + 150
                             : fp8   ? 2 * tile_rows + 250
-                                    : 4 * std::max(tile_rows, 64) + 100;
+                                    : 4 * std::max(tile_rows, 64) + pause;
   const double bytes = weights.block_bytes + tile_rows * kBlockColumns * (fp8 ? 1 : 2);
   // With few rows the stages are filled ahead of time, and what counts is how many SMs share the work.
   const bool streams = hopper && is_wide(rows);
@@ -116,6 +117,12 @@ bool can_run(const Device& device, const PackedMatrix& weights, int rows, Tiling
          fits_mail(items * weights.splits);
 }
 
+// The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
+int most_rows_for(Kernels kernels, int tile_rows) {
+  if (tile_rows % 64 == 0) return std::numeric_limits<int>::max();
+  return kernels == Kernels::kSm90 && tile_rows >= 160 ? 1152 : 768;
+}
+
 Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& weights, int rows) {
   Tiling best;
   double best_cycles = std::numeric_limits<double>::infinity();
@@ -129,9 +136,7 @@ Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& 
   // On Hopper, several tiles of 32 rows pay only for a matrix as small as a router.
   const int least_rows = std::min(rows, kernels == Kernels::kSm80 || weights.tiles < 16 ? 32 : 64);
   for (const int tile_rows : tile_row_choices(kernels)) {
-    if (tile_rows < least_rows) continue;
-    // The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
-    if (rows > kManyRows && tile_rows % 64 != 0) continue;
+    if (tile_rows < least_rows || rows > most_rows_for(kernels, tile_rows)) continue;
     for (int k_parts = 1; k_parts <= weights.splits; ++k_parts) consider({kernels, tile_rows, k_parts});
     consider({kernels, tile_rows, 1, /*stream_k=*/true});
     if (tile_rows >= rows) break;
