@@ -55,10 +55,20 @@ __device__ __forceinline__ void arrive_in_cluster(uint32_t barrier) {
 
 // Starts to write 16 bytes in another block of the cluster. They count toward that block's `barrier`, as a copy's do.
 __device__ __forceinline__ void store_in_cluster(uint32_t to, const float (&values)[4], uint32_t barrier) {
+#if __CUDACC_VER_MAJOR__ * 10 + __CUDACC_VER_MINOR__ > 120
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
       "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
       : "memory");
+#else
+  // CUDA 12.0 lacks that instruction, so the thread waits for its store and counts the bytes itself.
+  asm volatile(
+      "st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
+      "fence.acq_rel.cluster;"
+      "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%5], 16;" ::"r"(to),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+      : "memory");
+#endif
 }
 
 // A barrier for all threads of a cluster that have not ended. It shows them each other's new barriers, and orders no
