@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from serving import CHAT, picture, user, wait_for, with_long_context
+from serving import CHAT, PATIENCE, picture, user, wait_for, with_long_context
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
 
@@ -85,3 +85,5 @@ def test_preparation_stops_early(serve, models, ending):
                 assert connection.getresponse().status == 503
         # A request that had been submitted would have its counts after the status.
         wait_for(lambda: re.search(r" (499|503 code=shutting_down) total_ms", server.output()))
+        if ending == "drain":
+            assert server.process.wait(PATIENCE) == 0  # Leaving the block any sooner would send a second signal.
