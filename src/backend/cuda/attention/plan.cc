@@ -99,7 +99,7 @@ int choose_cluster_blocks(const Device& device, const AttentionTiling& tiling, i
   return paired_steps < kMostStepsLeft * estimate_steps(tiling, group, segments, rows) ? 2 : 1;
 }
 
-// Wide blocks fold the chunks of large heads in memory, which costs about three steps each time. A canvas has enough
+// Wide blocks fold the chunks of large heads in memory, which costs more than a step each time. A canvas has enough
 // queries to fill the GPU with fewer chunks. The choice must hold for every tiling of a size, since it changes bits.
 uint8_t canvas_chunk_shift(int size) { return size > 256 ? 2 : size > 128 ? 1 : 0; }
 

@@ -189,14 +189,16 @@ struct Quads {
   }
 };
 
+// A chain's launch bounds name more threads than it runs, which keeps it to 72 registers and lets it start beside the
+// experts. An eager one may take all the registers of its SM.
+constexpr int claimed_threads(int links, bool eager) { return links == 1 || eager ? kMaxShortThreads : 448; }
+constexpr int resident_blocks(int links, bool eager) { return eager ? 1 : links == 1 ? 4 : 2; }
+
 // The same bits for groups that one round covers. Operands are asked for ahead of their norm or stay in registers, so
-// that a chain waits for memory hardly longer than one norm does. A chain's launch bounds name more threads than it
-// runs, which keeps it to 72 registers and lets it start beside the experts. A kEager one takes twice as many, and asks
-// for everything at once.
+// that a chain waits for memory hardly longer than one norm does. A kEager chain is full, and asks for everything at
+// once.
 template <int kLinks, bool kSums, bool kEager = false>
-__global__ void __launch_bounds__(kLinks == 1 || kEager ? kMaxShortThreads : 448, kLinks == 1 ? 4
-                                                                                  : kEager    ? 1
-                                                                                              : 2)
+__global__ void __launch_bounds__(claimed_threads(kLinks, kEager), resident_blocks(kLinks, kEager))
     short_norm_kernel(const __grid_constant__ NormChain chain) {
   constexpr int kAhead = kEager ? kLinks : kSums ? 1 : 2;  // As many as there are registers for.
   __shared__ WarpSums sums[kLinks];
@@ -210,21 +212,21 @@ __global__ void __launch_bounds__(kLinks == 1 || kEager ? kMaxShortThreads : 448
   };
   begin_chain(chain);
   Quads summed;
-  const auto sum_experts = [&] {
+  const auto do_sum = [&] {
     sum_results<true, kEager ? 8 : 4>(chain.sum, 0, summed.values);
     clear_counters(chain.sum);
   };
   constexpr bool kSumsFirst = kSums && !kEager;
   if constexpr (kSumsFirst) {
     await_inputs();
-    sum_experts();
+    do_sum();
   }
 #pragma unroll
   for (int link = 0; link < kAhead; ++link) load_weights(link);
   if constexpr (!kSumsFirst) await_inputs();
   const Quads first_held = load(kLinks == 1 ? chain.ops[0].x : chain.first_held);
   const Quads second_held = load(kLinks == 1 ? chain.ops[0].residual : chain.second_held);
-  if constexpr (kSums && kEager) sum_experts();
+  if constexpr (kSums && kEager) do_sum();
   Quads x;
   Quads output;
   float squares = 0;
