@@ -43,6 +43,7 @@ class Batch {
   Batch(Backend& backend, Target& model, size_t sequences)
       : model_(model), pool_(backend, backend.available_bytes()), runner_(backend) {
     for (size_t i = 0; i < sequences; ++i) caches_.emplace_back(model.cache_layout(), pool_);
+    runner_.keep_all_rows();  // Every matrix is rounded for the inputs of all of them.
   }
 
   // Adds tokens to a sequence in the next pass, which samples the token after them if there is a request.

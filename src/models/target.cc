@@ -1,5 +1,6 @@
 #include "models/target.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/dequantize.h"
@@ -75,6 +76,11 @@ void Target::write_features(Pass& pass, DeviceSpan<float* const> features, int l
   for (int i = 0; i < std::ssize(taps_); ++i) {
     if (taps_[i] == layer) pass.backend.scatter(x, features, i * x.width);
   }
+}
+
+bool Target::drops_rows_at(const Pass& pass, int layer) const {
+  const bool taps_later = std::ranges::any_of(taps_, [layer](int tap) { return tap > layer; });
+  return !taps_later && !traits_.routes_by_block && pass.has_rows_to_drop();
 }
 
 }  // namespace stretto

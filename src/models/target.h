@@ -69,6 +69,9 @@ class Target : public Model {
   // Writes `x` to the rows' features if `layer` is tapped. `features` is the pass's outputs(&Row::features).
   void write_features(Pass& pass, DeviceSpan<float* const> features, int layer, const Rows& x) const;
 
+  // Whether to call Pass::drop_rows once `layer`, the last that has keys and values of its own, has stored them.
+  bool drops_rows_at(const Pass& pass, int layer) const;
+
   TargetTraits traits_;
   std::unique_ptr<Matrix> embedding_;
   std::unique_ptr<Matrix> head_;  // Null if tied to the embedding.

@@ -1,10 +1,16 @@
 #include "runtime/pass.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.h"
 
 namespace stretto {
+namespace {
+
+bool wants_output(const Row& row) { return row.score >= 0 || row.hidden != nullptr; }
+
+}  // namespace
 
 RowRange Pass::range(Variant variant) const {
   RowRange range;
@@ -59,13 +65,42 @@ DeviceSpan<const DeltaNetSegment> Pass::advance_recurrent_states() {
   return backend.upload_input<DeltaNetSegment>(recurrent_segments_);
 }
 
+// The rows that stay are projected to keys and values a second time, and on a GPU a few rows cost as much as one.
+bool Pass::has_rows_to_drop() const {
+  constexpr int kMinDroppedRows = 64;
+  const auto kept = static_cast<int>(std::ranges::count_if(rows_, wants_output));
+  return !keeps_all_rows_ && size() - kept >= std::max(kMinDroppedRows, kept / 4);
+}
+
+void Pass::drop_rows(std::initializer_list<Rows*> activations) {
+  std::vector<int> kept;
+  for (Segment& segment : segments_) {
+    const auto first = static_cast<int>(kept.size());
+    for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
+      if (wants_output(rows_[row])) kept.push_back(row);
+    }
+    segment.first_row = first;
+    segment.rows = static_cast<int>(kept.size()) - first;
+  }
+  std::erase_if(segments_, [](const Segment& segment) { return segment.rows == 0; });
+  std::erase_if(rows_, std::not_fn(wants_output));
+  for (int& row : request_rows_) row = static_cast<int>(std::ranges::lower_bound(kept, row) - kept.begin());
+  for (Rows* x : activations) {
+    if (*x && !kept.empty()) *x = copy_rows(*x, kept);
+  }
+}
+
 Rows Pass::scored_rows(const Rows& x) {
   if (request_rows_.size() == rows_.size() && std::ranges::adjacent_find(request_rows_) == request_rows_.end())
     return x;
-  scored_.clear();
-  for (const int row : request_rows_) scored_.push_back(reinterpret_cast<const float*>(x.slice(row, 1).data));
-  const Rows copy = scratch.f32(static_cast<int>(scored_.size()), x.width);
-  backend.gather(backend.upload_input<const float*>(scored_), copy);
+  return copy_rows(x, request_rows_);
+}
+
+Rows Pass::copy_rows(const Rows& x, std::span<const int> rows) {
+  copied_.clear();
+  for (const int row : rows) copied_.push_back(reinterpret_cast<const float*>(x.slice(row, 1).data));
+  const Rows copy = scratch.f32(static_cast<int>(rows.size()), x.width);
+  backend.gather(backend.upload_input<const float*>(copied_), copy);
   return copy;
 }
 

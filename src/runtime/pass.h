@@ -1,6 +1,7 @@
 // The one primitive: a ragged batch of segments that go through a model together.
 #pragma once
 
+#include <initializer_list>
 #include <span>
 #include <vector>
 
@@ -59,6 +60,14 @@ class Pass {
   // Also moves each cache's state up to the segment's last settled row, as the ops that take these will.
   DeviceSpan<const DeltaNetSegment> advance_recurrent_states();
 
+  // Most rows of a prompt want no score or hidden state, so they matter only for their keys and values. This says
+  // whether there are enough such rows to pay for `drop_rows`.
+  bool has_rows_to_drop() const;
+
+  // Removes those rows from the pass, and replaces each of the F32 `activations` with a copy of its other rows.
+  // Whatever was uploaded or planned for the rows before is then out of date.
+  void drop_rows(std::initializer_list<Rows*> activations);
+
   // A row of `x` for each score request: `x` itself if every row has exactly one, or else a copy.
   Rows scored_rows(const Rows& x);
   bool wants_scores() const { return !requests_.empty(); }
@@ -73,6 +82,9 @@ class Pass {
  private:
   friend class Runner;
 
+  Rows copy_rows(const Rows& x, std::span<const int> rows);
+
+  bool keeps_all_rows_ = false;
   std::vector<Segment> segments_;
   std::vector<Row> rows_;
   std::vector<ScoreRequest> requests_;  // In the order of their rows.
@@ -84,7 +96,7 @@ class Pass {
   std::vector<KvSegment> kv_segments_;
   std::vector<KvRow> kv_rows_;
   std::vector<DeltaNetSegment> recurrent_segments_;
-  std::vector<const float*> scored_;
+  std::vector<const float*> copied_;
 };
 
 }  // namespace stretto

@@ -21,6 +21,9 @@ class Runner {
   // What plan `index` asked for, in its own order.
   std::span<const Score> scores(size_t index) const;
 
+  // Makes every row go through every layer, even if nothing wants its result.
+  void keep_all_rows() { pass_.keeps_all_rows_ = true; }
+
   Scratch& scratch() { return pass_.scratch; }
 
  private:

@@ -239,6 +239,50 @@ class ActivationsTest : public BackendTest {
     EXPECT_EQ(scores.last(drafts.size())[0].token, drafts[0]);
   }
 
+  // Prefills two prompts in one pass, of which only three rows have outputs, and then takes one more token of each.
+  // Returns the outputs, and how many rows were left at the end of the prefill.
+  std::pair<Floats, int> prefill_sparsely(const std::string& name, bool keeps_all_rows) {
+    struct Observed : Model {
+      void forward(Pass& pass) override {
+        target->forward(pass);
+        rows_left = pass.size();
+      }
+      Target* target = nullptr;
+      int rows_left = 0;
+    } model;
+    cache_ = nullptr;
+    open_target(name);
+    target_->tap({});
+    model.target = target_.get();
+    if (keeps_all_rows) runner_->keep_all_rows();
+
+    std::vector<Token> tokens(160);
+    std::iota(tokens.begin(), tokens.end(), 200);
+    SequenceCache other(target_->cache_layout(), *pool_);
+    const Rows hidden = make_rows(1, width());
+    plan_.add_causal({&model, &other}, 0, std::span(tokens).last(96));
+    const std::span<Row> rows = plan_.add_causal({&model, cache_.get()}, 0, tokens);
+    plan_.score(rows[3], kBestTokens);
+    rows[70].hidden = address(hidden, 0);
+    plan_.score(rows.back(), kBestTokens);
+    std::vector<Score> scores;
+    std::ranges::copy(run(), std::back_inserter(scores));
+    const int rows_left = model.rows_left;
+
+    other.commit(96);
+    cache_->commit(160);
+    for (SequenceCache* cache : {&other, cache_.get()}) {
+      plan_.score(plan_.add_causal({&model, cache}, cache->length(), std::span(tokens).first(1))[0], kBestTokens);
+    }
+    std::ranges::copy(run(), std::back_inserter(scores));
+    Floats outputs = read(hidden);
+    for (const Score& score : scores) {
+      for (const Alternative& best : score.alternatives) outputs.values.push_back(best.logprob);
+    }
+    outputs.cols = static_cast<int>(outputs.values.size());
+    return {outputs, rows_left};
+  }
+
   WeightTotals totals_;
   std::unique_ptr<Target> target_;
   std::unique_ptr<CachePool> pool_;
@@ -256,6 +300,16 @@ TEST_P(ActivationsTest, Gemma4Dflash) { check_drafter("gemma4", "gemma4-dflash")
 TEST_P(ActivationsTest, Eagle3) { check_drafter("qwen3", "qwen3-eagle3"); }
 TEST_P(ActivationsTest, Gemma4Assistant) { check_drafter("gemma4", "gemma4-assistant"); }
 TEST_P(ActivationsTest, Qwen35Head) { check_drafter("qwen3.5", "qwen3.5-mtp", /*is_own=*/true); }
+
+TEST_P(ActivationsTest, DroppingRowsWithoutOutputsChangesNoBit) {
+  for (const char* name : {"qwen3", "qwen3.5", "gemma4", "nemotron", "diffusion-gemma"}) {
+    const auto [expected, all_rows] = prefill_sparsely(name, /*keeps_all_rows=*/true);
+    const auto [outputs, rows_left] = prefill_sparsely(name, /*keeps_all_rows=*/false);
+    EXPECT_EQ(all_rows, 256) << name;
+    EXPECT_EQ(rows_left, 3) << name;
+    EXPECT_TRUE(same_bits(outputs, expected)) << name;
+  }
+}
 
 TEST_P(ActivationsTest, Nemotron) {
   open_target("nemotron");

@@ -140,7 +140,7 @@ class Gemma final : public Target {
   }
 
   void forward(Pass& pass) override {
-    const Rows x = embed(pass, pass.all(), *embedding_, traits_.embedding_scale);
+    Rows x = embed(pass, pass.all(), *embedding_, traits_.embedding_scale);
     const RowRange prompt = pass.range(Variant::kBase);
     if (std::ranges::any_of(pass.rows().first(prompt.count), [](const Row& row) { return row.input != nullptr; })) {
       pass.backend.gather(pass.inputs(prompt), prompt.of(x));  // Image cells.
@@ -148,15 +148,18 @@ class Gemma final : public Target {
     if (const RowRange canvas = pass.range(Variant::kDecoder); canvas.count > 0) {
       self_conditioning_->forward(pass, canvas, canvas.of(x));
     }
-    const Rows per_layer = per_layer_inputs_ ? per_layer_inputs_->forward(pass, x) : Rows{};
+    Rows per_layer = per_layer_inputs_ ? per_layer_inputs_->forward(pass, x) : Rows{};
 
-    std::array<Attention, 2> attention;
-    for (const bool full : {false, true}) {
-      if (kinds_[full]) attention[full] = kinds_[full]->prepare(pass, pass.all());
-    }
+    std::array<Attention, 2> attention = prepare_attention(pass, kinds_);
     const auto features = pass.outputs(&Row::features);
     write_features(pass, features, 0, x);
     for (int i = 0; i < config_.layers; ++i) {
+      if (i + 1 == config_.layers - config_.shared_layers && drops_rows_at(pass, i)) {
+        layers_[i].store_kv(pass, attention[config_.full[i]], x);
+        pass.drop_rows({&x, &per_layer});
+        if (pass.size() == 0) return;
+        attention = prepare_attention(pass, kinds_);
+      }
       const int size = config_.per_layer_input_size;
       layers_[i].forward(pass, attention[config_.full[i]], x, per_layer.columns(i * size, size));
       write_features(pass, features, i + 1, x);

@@ -43,17 +43,23 @@ LlamaStack::LlamaStack(Loader& loader, const Config& config, LlamaStackSpec spec
 }
 
 void LlamaStack::forward(Pass& pass) {
-  std::array<Attention, 2> attention;
-  for (const bool sliding : {false, true}) {
-    if (kinds_[sliding]) attention[sliding] = kinds_[sliding]->prepare(pass, pass.all());
-  }
+  std::array<Attention, 2> attention = prepare_attention(pass, kinds_);
+  const auto attention_of = [&](int layer) {
+    Attention shared = attention[spec_.layers[layer].sliding];
+    if (!spec_.layers[layer].rotary) shared.rotation = {};
+    return shared;
+  };
   const auto features = pass.outputs(&Row::features);
-  const Rows x = embed(pass, pass.all(), *embedding_);
+  Rows x = embed(pass, pass.all(), *embedding_);
   write_features(pass, features, 0, x);
   for (int i = 0; i < traits_.layers; ++i) {
-    Attention shared = attention[spec_.layers[i].sliding];
-    if (!spec_.layers[i].rotary) shared.rotation = {};
-    layers_[i].forward(pass, shared, x);
+    if (i + 1 == traits_.layers && drops_rows_at(pass, i)) {
+      layers_[i].store_kv(pass, attention_of(i), x);
+      pass.drop_rows({&x});
+      if (pass.size() == 0) return;
+      attention = prepare_attention(pass, kinds_);
+    }
+    layers_[i].forward(pass, attention_of(i), x);
     write_features(pass, features, i + 1, x);
   }
   finish_pass(pass, x, norm_, spec_.config.epsilon, {.head = &head()});

@@ -143,16 +143,22 @@ class Qwen35 final : public Target {
   }
 
   void forward(Pass& pass) override {
-    const Attention attention = kind_.prepare(pass, pass.all());
+    Attention attention = kind_.prepare(pass, pass.all());
     const auto states = pass.advance_recurrent_states();
     const auto features = pass.outputs(&Row::features);
-    const Rows x = embed(pass, pass.all(), *embedding_);
+    Rows x = embed(pass, pass.all(), *embedding_);
     if (std::ranges::any_of(pass.rows(), [](const Row& row) { return row.input != nullptr; })) {
       pass.backend.gather(pass.inputs(pass.all()), x);  // Image cells.
     }
     write_features(pass, features, 0, x);
     for (int i = 0; i < config_.layers; ++i) {
       if (const auto* layer = std::get_if<LlamaLayer>(&layers_[i])) {
+        if (i + 1 == config_.layers && drops_rows_at(pass, i)) {
+          layer->store_kv(pass, attention, x);
+          pass.drop_rows({&x});
+          if (pass.size() == 0) return;
+          attention = kind_.prepare(pass, pass.all());
+        }
         layer->forward(pass, attention, x);
       } else {
         std::get<DeltaNetLayer>(layers_[i]).forward(pass, states, x);

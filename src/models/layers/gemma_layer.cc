@@ -143,6 +143,11 @@ void GemmaLayer::forward(Pass& pass, const Attention& shared, const Rows& x, con
   }
 }
 
+void GemmaLayer::store_kv(Pass& pass, const Attention& shared, const Rows& x) const {
+  const Scratch::Scope scope(pass.scratch);
+  attention_.store_kv(pass, shared, attention_.project_qkv(pass, normed_operand(pass, x, input_norm_, epsilon_)));
+}
+
 // out = the dense MLP plus the experts, each under its own norm. Norms stand together so that a GPU can fuse them.
 void GemmaLayer::run_both_branches(Pass& pass, const Rows& x, const Rows& dense_input, const Rows& out) const {
   const Rows router_input = normed_operand(pass, x, experts_->router_norm, epsilon_);

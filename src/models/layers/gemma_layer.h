@@ -48,6 +48,7 @@ class GemmaLayer {
 
   // `shared` is from AttentionKind::prepare. `per_layer_input` is this layer's slice, where the model has them.
   void forward(Pass& pass, const Attention& shared, const Rows& x, const Rows& per_layer_input = {}) const;
+  void store_kv(Pass& pass, const Attention& shared, const Rows& x) const;  // That part of `forward` alone.
 
  private:
   struct ExpertBranch {

@@ -140,6 +140,13 @@ Attention AttentionKind::prepare(Pass& pass, RowRange range) const {
           .row_scales = rope_.query_scales(pass, range)};
 }
 
+std::array<Attention, 2> prepare_attention(Pass& pass, const std::array<std::optional<AttentionKind>, 2>& kinds) {
+  const auto prepare = [&](const std::optional<AttentionKind>& kind) {
+    return kind ? kind->prepare(pass, pass.all()) : Attention{};
+  };
+  return {prepare(kinds[0]), prepare(kinds[1])};
+}
+
 SelfAttention::SelfAttention(Loader& loader, const std::string& prefix, const AttentionShape& shape,
                              size_t layer_offset, const SelfAttentionOptions& options)
     : options_(options),

@@ -1,6 +1,7 @@
 // The parts that the families share. Each loads its tensors in its constructor, from a prefix that ends in a dot.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -65,6 +66,9 @@ class AttentionKind {
   float scale_;
   float epsilon_;
 };
+
+// AttentionKind::prepare over all rows, for those of two kinds that a model has.
+std::array<Attention, 2> prepare_attention(Pass& pass, const std::array<std::optional<AttentionKind>, 2>& kinds);
 
 // What a checkpoint calls the modules of its attention.
 struct AttentionNames {

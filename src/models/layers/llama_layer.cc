@@ -113,4 +113,9 @@ void LlamaLayer::forward(Pass& pass, const Attention& shared, const Rows& x) con
   feed_forward.forward(pass, x);
 }
 
+void LlamaLayer::store_kv(Pass& pass, const Attention& shared, const Rows& x) const {
+  const Scratch::Scope scope(pass.scratch);
+  attention.store_kv(pass, shared, attention.project_qkv(pass, normed_operand(pass, x, input_norm, epsilon)));
+}
+
 }  // namespace stretto

@@ -70,6 +70,7 @@ struct LlamaLayer {
 
   // `shared` is from AttentionKind::prepare.
   void forward(Pass& pass, const Attention& shared, const Rows& x) const;
+  void store_kv(Pass& pass, const Attention& shared, const Rows& x) const;  // That part of `forward` alone.
 
   float epsilon;
   DeviceFloats input_norm;
