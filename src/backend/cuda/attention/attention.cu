@@ -1,7 +1,10 @@
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/attention/tile.cuh"
+#include "backend/cuda/ops/norm.h"
 #include "base/error.h"
 
 namespace stretto::cuda {
@@ -46,6 +49,8 @@ __global__ void __launch_bounds__(kFoldThreads, kResidentBlocks) fold_kernel(Att
 void attention(Queue& queue, const Attention& op) {
   const AttentionPlan& plan = *op.plan;
   if (plan.row_count == 0 || !(op.q || op.k)) return;
+  STRETTO_CHECK(
+      std::ranges::all_of(std::array{op.q, op.k, op.v, op.q_norm, op.k_norm, op.rotation.angles}, holds_aligned_quads));
   if (!op.q) return prepare_heads(queue, op, nullptr);
   STRETTO_CHECK(plan.item_count > 0 && op.out.element == Element::kBf16);
   STRETTO_CHECK(reinterpret_cast<uintptr_t>(op.out.data) % 16 == 0 && op.out.stride % 8 == 0);

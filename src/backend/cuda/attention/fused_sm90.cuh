@@ -20,8 +20,8 @@ __device__ __forceinline__ void prepare_own_heads(const AttentionWork& work, con
                                                   std::byte* queries, uint32_t stored) {
   constexpr int kWarps = kWarpgroupThreads / kWarpSize;
   constexpr int kHeadsPerWarp = ceil_div(kMaxFusedGroup + 2, kWarps);
-  using Preparer = HeadPreparer<L::kSize / kWarpSize>;
-  __shared__ float exchange[kWarps][L::kSize];
+  using Preparer = HeadPreparer<L::kSize>;
+  __shared__ typename Preparer::Exchange exchange[kWarps];
   const int warp = threadIdx.x / kWarpSize;
   const int row = work.row_of_query(item.first_query);
   const KvSlot slot = work.slots[row];
@@ -50,7 +50,7 @@ __device__ __forceinline__ void prepare_own_heads(const AttentionWork& work, con
       if (turn == 0 && i < 0) {
         preparer.store_kv(head(i), heads[turn], {L::kSize, L::kFp8}, slot);
       } else {
-        preparer.store_swizzled(heads[turn], L::kSize, queries, i, threadIdx.x % kWarpSize);
+        preparer.store_swizzled(heads[turn], L::kSize, queries, i, /*is_value=*/false);
       }
     }
     if (turn == 0 && first < 0) arrive(stored);

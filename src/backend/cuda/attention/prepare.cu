@@ -19,10 +19,11 @@ struct Preparation {
 };
 
 // A warp for each head.
-template <int kPerLane, bool kFp8>
+template <int kSize, bool kFp8>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     prepare_kernel(const __grid_constant__ Attention op, Preparation work) {
-  __shared__ float exchange[kWarps][kPerLane * kWarpSize];
+  using Preparer = HeadPreparer<kSize>;
+  __shared__ typename Preparer::Exchange exchange[kWarps];
   release_next_kernel();
   const int heads = work.shape.heads;
   const int group = heads / work.shape.kv_heads;
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int warp = threadIdx.x / kWarpSize;
   const KvSlot slot = work.slots[row];
   const int end_head = slot.page == nullptr ? min(heads, work.end_head) : work.end_head;
-  HeadPreparer<kPerLane> preparer(op, work.shape, row, exchange[warp]);
+  Preparer preparer(op, work.shape, row, exchange[warp]);
 
   await_inputs();
   int head = work.first_head + blockIdx.y * kWarps + warp;
@@ -43,9 +44,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     if (head < heads) {
       const int64_t query = (head / group * gridDim.x + row) * int64_t{group} + head % group;
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const int dimension = preparer.dimension(i);
-        if (i * kWarpSize < work.plane.size) work.queries[query * work.plane.size + dimension] = to_bf16(values.x[i]);
+      for (int i = 0; i < Preparer::kPerLane; i += 4) {
+        if (lane_dimension(i) >= work.plane.size) break;
+        *reinterpret_cast<uint2*>(work.queries + query * work.plane.size + lane_dimension(i)) = {
+            pack_bf16(values.x[i], values.x[i + 1]), pack_bf16(values.x[i + 2], values.x[i + 3])};
       }
     } else {
       preparer.store_kv(head, values, {work.plane.size, kFp8}, slot);
@@ -55,7 +57,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 template <bool kFp8>
 auto kernel_for(int size) {
-  return size <= 128 ? prepare_kernel<4, kFp8> : size <= 256 ? prepare_kernel<8, kFp8> : prepare_kernel<16, kFp8>;
+  return size <= 128 ? prepare_kernel<128, kFp8> : size <= 256 ? prepare_kernel<256, kFp8> : prepare_kernel<512, kFp8>;
 }
 
 }  // namespace

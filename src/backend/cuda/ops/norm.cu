@@ -257,10 +257,6 @@ __global__ void __launch_bounds__(claimed_threads(kLinks, kEager), resident_bloc
   }
 }
 
-bool holds_aligned_quads(const Rows& rows) {
-  return reinterpret_cast<uintptr_t>(rows.data) % (4 * element_bytes(rows.element)) == 0 && rows.stride % 4 == 0;
-}
-
 const std::byte* end_of(const Rows& rows) { return rows.slice(rows.count - 1, 1).columns(rows.width, 0).data; }
 
 bool apart(const Rows& a, const Rows& b) { return !a || !b || end_of(a) <= b.data || end_of(b) <= a.data; }

@@ -17,6 +17,10 @@ constexpr int norm_threads(int size) {
   return threads < kMaxNormThreads ? threads : kMaxNormThreads;  // std::min would need the constant's address.
 }
 
+inline bool holds_aligned_quads(const Rows& rows) {
+  return reinterpret_cast<uintptr_t>(rows.data) % (4 * element_bytes(rows.element)) == 0 && rows.stride % 4 == 0;
+}
+
 // Removes the last launch if that is a lone norm that gives a matmul its `x`, has no residual, and has whole rows that
 // one round of its threads covers. The caller must then do the norm. It may do so in each of its blocks, and may read
 // the norm's weight before `await_inputs`, as any other weights.
