@@ -321,6 +321,20 @@ TEST_P(Fp8ActivationsTest, EveryTilingGivesTheSameBits) {
   }
 }
 
+// As for the other kernels, the rows go in one tile of the least width that holds them.
+TEST_P(Fp8ActivationsTest, EveryTileWidthGivesTheSameBits) {
+  const Rows x = random_rows(brief() ? 104 : 256, 320, operand());
+  for (const int group_size : {0, 128}) {
+    const WeightOptions options{.format = WeightFormat::kFp8, .group_size = group_size, .overlapping_rows = true};
+    const auto matrix = backend().load({.parts = {random_weights(132 * 128, x.width, options).view}});
+    const Floats all = multiply(*matrix, x);
+    for (int rows = 8; rows < x.count; rows += 8) {
+      const int first = x.count - rows;
+      EXPECT_TRUE(same_bits(multiply(*matrix, x.slice(first, rows)), all.slice(first, rows))) << rows << " rows";
+    }
+  }
+}
+
 TEST_P(Fp8ActivationsTest, StreamKGivesTheBitsOfWholeItems) {
   const Rows x = random_rows(brief() ? 330 : 1100, 8256, operand());
   const auto matrix = backend().load(

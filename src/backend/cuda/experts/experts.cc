@@ -110,7 +110,7 @@ void launch(Queue& queue, const PackedMatrix& bank, ExpertsParams params) {
   lay_out_stage(device, bank, params);
   MatmulParams& layout = params.matmuls[0];
   const int board_bytes = static_cast<int>(sizeof(Board) + (params.routed.experts + 1) * sizeof(RunStart));
-  const auto stages_in = [&](int room) { return (room - board_bytes) / (layout.stage_bytes + kSm90BarrierBytes); };
+  const auto stages_in = [&](int room) { return (room - board_bytes) / (layout.stage_bytes + kStageBarrierBytes); };
 
   // Two blocks on an SM hide each other's pauses.
   const int half_sm = std::min(device.sm_shared_bytes / 2 - kReservedSharedBytes, device.shared_bytes);
@@ -118,7 +118,7 @@ void launch(Queue& queue, const PackedMatrix& bank, ExpertsParams params) {
   layout.stages = device.racecheck ? kMinStages : stages_in(paired ? half_sm : device.shared_bytes);
   STRETTO_CHECK(layout.stages >= kMinStages);
   layout.lanes_free = device.racecheck;
-  params.board_offset = layout.stages * (layout.stage_bytes + kSm90BarrierBytes);
+  params.board_offset = layout.stages * (layout.stage_bytes + kStageBarrierBytes);
 
   const PackedMatrix& up = params.matmuls[kSharedUp].weights;
   const PackedMatrix& down = params.matmuls[kSharedDown].weights;

@@ -247,8 +247,8 @@ __device__ __forceinline__ void run_experts(const ExpertsParams& params) {
   const Tickets tickets(board, layout.lanes_free);
   tickets.initialize(kTileWarps + Block::kRowWarps);
   if (threadIdx.x < layout.stages) {
-    init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, Block::kWeightArrivals + Block::kRowWarps * kWarpSize);
-    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes, layout.lanes_free ? kTileThreads : kTileWarps);
+    init_barrier(ring.full() + threadIdx.x * kStageBarrierBytes, Block::kWeightArrivals + Block::kRowWarps * kWarpSize);
+    init_barrier(ring.free() + threadIdx.x * kStageBarrierBytes, layout.lanes_free ? kTileThreads : kTileWarps);
     Block::publish_barriers();
   }
   __syncthreads();

@@ -9,7 +9,7 @@ namespace stretto::cuda {
 // neighbouring warps each take half of the rows of x with the weight rows of both, and trade sums at a split's end.
 constexpr bool pairs_warps(int tile_rows) { return is_wide(tile_rows); }
 
-__device__ __forceinline__ bool is_second_of_pair() { return threadIdx.x / kWarpSize % 2 == 1; }
+__device__ __forceinline__ bool is_second_of_pair(unsigned thread = threadIdx.x) { return thread / kWarpSize % 2 == 1; }
 
 // Leaves each warp of a pair with its own weight rows' sums for all rows. `room` is a stage's rows of x, which hold
 // half of what is traded.
@@ -42,17 +42,10 @@ template <Packing kPacking, bool kF16Scales, int kRows>
 class BlockMultiplier {
  public:
   __device__ __forceinline__ void multiply(const PackedMatrix& weights, uint32_t block, uint32_t x, Sums<kRows>& sums) {
-    multiply(weights, block, x, sums, [] {});
-  }
-
-  // Calls `decoded()` before it reads x.
-  template <class Decoded>
-  __device__ __forceinline__ void multiply(const PackedMatrix& weights, uint32_t block, uint32_t x, Sums<kRows>& sums,
-                                           Decoded decoded) {
     Operands operands[kWarps];
 #pragma unroll
     for (int warp = 0; warp < kWarps; ++warp) {
-      const Codes<kPacking> codes(weights, block, threadIdx.x ^ warp * kWarpSize);
+      const Codes<kPacking> codes(weights, block, thread_ ^ warp * kWarpSize);
       codes.template decode<kF16Scales>(operands[warp]);
       if (!starts_group_) continue;
       scales_[warp].enter(codes);
@@ -60,9 +53,8 @@ class BlockMultiplier {
     }
     static_assert(kGroupBlocks == 2);
     starts_group_ = !starts_group_;
-    decoded();
-    if (pairs_warps(kRows) && is_second_of_pair()) x += kRows / 2 * kRowBytes;
-    const int lane = threadIdx.x % kWarpSize;
+    if (pairs_warps(kRows) && is_second_of_pair(thread_)) x += kRows / 2 * kRowBytes;
+    const int lane = thread_ % kWarpSize;
 #pragma unroll
     for (int first = 0; first < kBlockSteps; first += 2) {
       uint32_t rows[kRuns][4];
@@ -93,6 +85,7 @@ class BlockMultiplier {
 
   GroupScale<kPacking> scales_[kWarps];
   bool starts_group_ = true;
+  unsigned thread_ = held_thread_index();
 };
 
 }  // namespace stretto::cuda

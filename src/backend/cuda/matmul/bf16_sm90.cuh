@@ -80,6 +80,7 @@ requires(kRuns > 1) __device__ __forceinline__
     codes.template decode<kF16Scales>(operands);
     pin(operands);
   };
+  const unsigned thread = held_thread_index();
   Ring ahead = ring;
   const auto await_next = [&] {
     if (blocks <= 1) return;
@@ -88,7 +89,7 @@ requires(kRuns > 1) __device__ __forceinline__
   };
   // The last block is decoded a second time, for nothing: that is faster than a branch.
   const auto multiply = [&](const Operands& operands, Operands& next, bool starts_group) {
-    const Codes<kPacking> codes(weights, ahead.weights());
+    const Codes<kPacking> codes(weights, ahead.weights(), thread);
     if (scales_sums(kPacking) && starts_group) {
       pin(sums);
       scale.template rescale<kRuns>(sums);
@@ -124,6 +125,8 @@ requires(kRuns > 1) __device__ __forceinline__
 
 template <Packing kPacking>
 struct Bf16Arithmetic {
+  static constexpr Kernels kKernels = Kernels::kSm90;
+  static constexpr Packing kWeights = kPacking;
   static constexpr int kStageBlocks = 1;
 
 #if __CUDA_ARCH__ == 900

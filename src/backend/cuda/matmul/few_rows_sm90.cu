@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     } else {
       multiply_split<kPacking, false>(matmul.weights, ring, x, blocks, sums);
     }
-    if (matmul.k_parts > 1) return finish_split_k<kFewTileRows>(matmul, item, row_scales, sums);
+    if (matmul.k_parts > 1) return finish_split_k<Kernels::kSm90, kFewTileRows>(matmul, item, row_scales, sums);
     store_outputs<kFewTileRows>(matmul, item, row_scales, sums);
     __syncwarp();
     item.tile += gridDim.x;

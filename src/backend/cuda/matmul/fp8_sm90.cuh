@@ -10,6 +10,8 @@
 namespace stretto::cuda {
 
 struct Fp8Arithmetic {
+  static constexpr Kernels kKernels = Kernels::kSm90Fp8;
+  static constexpr Packing kWeights = Packing::kFp8;  // Or block FP8, which is told apart as it runs.
   static constexpr int kStageBlocks = kGroupBlocks;
 
 #if __CUDA_ARCH__ == 900
@@ -27,57 +29,73 @@ struct Fp8Arithmetic {
     }
   }
 
-  // A wide tile has no registers for a second set of sums, so it takes its rows in two halves. The other warpgroup uses
-  // the tensor cores while this one adds, and the next stage's operands arrive meanwhile.
-  template <int kRows>
-  __device__ __forceinline__ static void multiply(const MatmulParams& matmul, const Item& /*item*/, Ring& ring,
-                                                  int blocks, int /*warpgroup*/, Sums<kRows>& sums) {
-    constexpr int kPartRows = kRows <= 96 ? kRows : kRows / 2;
-    const PackedMatrix& weights = matmul.weights;
-    uint32_t own_codes = threadIdx.x * 16;
-    asm volatile("" : "+r"(own_codes));  // Reading the thread's number again in each round is slow.
+  // A wide tile has no registers for a whole second set of sums, so it takes its rows in parts.
+  static constexpr int count_parts(int rows) { return rows <= 96 ? 1 : rows / 64; }
+
+  // Each part is added to the sums while the tensor cores have the next. During the last part's turn they work for the
+  // other warpgroup, and the next stage's operands arrive.
+  template <int kRows, bool kBlockScales>
+  __device__ __forceinline__ static void multiply_stages(const PackedMatrix& weights, Ring& ring, int blocks,
+                                                         Sums<kRows>& sums) {
+    constexpr int kParts = count_parts(kRows);
+    constexpr int kPartRows = kRows / kParts;
+    const uint32_t own_codes = held_thread_index() * 16;
     const uint32_t own_scales =
         code_bytes(Packing::kBlockFp8) + scale_offset<Packing::kBlockFp8>(weights, own_codes / 64);
-    Sums<kPartRows> part = {};
+    Sums<kPartRows> parts[2] = {};
     uint32_t operands[kSteps][4];
+    float2 scales{1, 1};  // What block FP8 has on this stage for the thread's two weight rows.
+    const auto start = [&](int part) {
+      // Counting the earlier parts as steps leaves one addition for each instruction.
+      const auto x = [&](int step) { return describe_operand(ring.x(), part * kPartRows * kSteps + step); };
+      pin(parts[part % 2]);
+      begin_wgmma();
+      wgmma_fp8<false>(parts[part % 2], operands[0], x(0));
+#pragma unroll
+      for (int step = 1; step < kSteps; ++step) wgmma_fp8(parts[part % 2], operands[step], x(step));
+      commit_wgmma();
+    };
+    const auto add = [&](int part) {
+      pin(parts[part % 2]);
+      for_each_sum<kPartRows>([&](int j, int i) {
+        float& sum = sums[part * kPartRows / 8 + j][i];
+        const float term = parts[part % 2][j][i];
+        sum = kBlockScales ? fmaf(term, i < 2 ? scales.x : scales.y, sum) : sum + term;
+      });
+      pin(sums);
+    };
     ring.await_full();
     load_operands(weights, ring.weights() + own_codes, blocks > 1, operands);
 #pragma unroll 1
     do {
-      float2 scales{1, 1};  // What block FP8 has on this stage for the thread's two weight rows.
-      if (weights.scale_words > 0) {
+      pin(operands);
+      start(0);
+      if constexpr (kBlockScales) {
         scales.x = __uint_as_float(load_shared_word(ring.weights() + own_scales));
         scales.y = __uint_as_float(load_shared_word(ring.weights() + own_scales + 4));
       }
-      pin(operands);
 #pragma unroll
-      for (int first = 0; first < kRows; first += kPartRows) {
-        const uint32_t x = ring.x() + first * kRowBytes;
-        pin(part);
-        begin_wgmma();
-        wgmma_fp8<false>(part, operands[0], describe_operand(x, 0));
-#pragma unroll
-        for (int step = 1; step < kSteps; ++step) wgmma_fp8(part, operands[step], describe_operand(x, step));
-        commit_wgmma();
-        const bool last_part = first + kPartRows == kRows;
-        const uint32_t used = ring.free();
-        if (last_part) {
-          ring.advance();
-          blocks -= kStageBlocks;
-          if (blocks > 0) ring.await_full();
-        }
-        await_wgmma();
-        pin(part);
-        if (last_part) {
-          ring.release(used);
-          if (blocks > 0) load_operands(weights, ring.weights() + own_codes, blocks > 1, operands);
-        }
-        for_each_sum<kPartRows>([&](int j, int i) {
-          sums[first / 8 + j][i] = fmaf(part[j][i], i < 2 ? scales.x : scales.y, sums[first / 8 + j][i]);
-        });
-        pin(sums);
+      for (int part = 1; part < kParts; ++part) {
+        start(part);
+        await_wgmma<1>();
+        add(part - 1);
       }
+      const uint32_t used = ring.free();
+      ring.advance();
+      blocks -= kStageBlocks;
+      if (blocks > 0) ring.await_full();
+      await_wgmma();
+      ring.release(used);
+      if (blocks > 0) load_operands(weights, ring.weights() + own_codes, blocks > 1, operands);
+      add(kParts - 1);
     } while (blocks > 0);
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ static void multiply(const MatmulParams& matmul, const Item& /*item*/, Ring& ring,
+                                                  int blocks, int /*warpgroup*/, Sums<kRows>& sums) {
+    if (matmul.weights.scale_words > 0) return multiply_stages<kRows, true>(matmul.weights, ring, blocks, sums);
+    multiply_stages<kRows, false>(matmul.weights, ring, blocks, sums);
   }
 
   // Puts the rows' own scales onto the sum of all splits.

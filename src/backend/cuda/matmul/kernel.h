@@ -10,6 +10,9 @@
 
 namespace stretto::cuda {
 
+// Which kernels a matmul runs. It never depends on the number of rows.
+enum class Kernels : uint8_t { kSm80, kSm90, kSm90Fp8 };
+
 // Splits cost time when rows are many, so there are no more than it takes to make them short.
 inline constexpr int kMaxSplits = 4;
 
@@ -48,6 +51,7 @@ struct MatmulParams {
   int stage_bytes = 0;
   int x_offset = 0;         // Within a stage.
   int share_offset = 0;     // Of a split-K block's own share in shared memory; 0 if there is no room for it.
+  int inbox_offset = 0;     // In shared memory; 0 if split-K uses the mail.
   bool reads_once = false;  // Whether L2 should drop the weights first.
   bool lanes_free = false;  // Whether every lane frees a stage, rather than one for its warp.
 };
@@ -64,6 +68,7 @@ constexpr int count_lengths(const PackedMatrix& weights) {
 
 // A stage holds one or two blocks of weights and then the same columns of x, aligned for their swizzle.
 inline constexpr int kSwizzleBytes = 1024;
+inline constexpr int kStageBarrierBytes = 16;  // The two barriers of each stage, which follow the ring.
 
 template <class... Parameters>
 struct MatmulKernel {
@@ -78,8 +83,13 @@ inline constexpr int kMaxSplitKRows = 224;
 // Only these have stream-K and clusters. Narrow tiles wait for memory, which a partly empty wave keeps just as busy.
 constexpr bool is_wide(int tile_rows) { return tile_rows > kMaxNarrowRows; }
 
-// Whether the sum of earlier splits stays in registers. Other widths lack the room, and keep it in `partials`.
-constexpr bool holds_totals(int tile_rows) { return is_wide(tile_rows) && tile_rows <= 136; }
+// For how many of a tile's rows the sum of earlier splits stays in registers. The others lack the room, and keep it in
+// `partials`. The widest tile has some to spare for BF16 weights, which need no decoding, since it never uses split-K.
+constexpr int held_rows(Kernels kernels, Packing packing, int tile_rows) {
+  if (kernels == Kernels::kSm80 || !is_wide(tile_rows)) return 0;
+  if (packing == Packing::kBf16 && tile_rows > kMaxSplitKRows) return tile_rows / 2;
+  return tile_rows <= (kernels == Kernels::kSm90 ? 136 : 96) ? tile_rows : 0;
+}
 
 // Narrow tiles that have an SM to themselves on sm_90.
 constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows && !is_wide(tile_rows); }
@@ -89,13 +99,20 @@ constexpr bool is_lone_narrow(int tile_rows) { return tile_rows > kMaxPairedRows
 constexpr int max_share_rows(int tile_rows) { return round_up(tile_rows / 2, 8); }
 constexpr bool keeps_own_share(int tile_rows) { return is_lone_narrow(tile_rows); }
 
+// On Hopper the parts of a narrow split-K tile may make a cluster. They then write their sums to an inbox in each
+// other's shared memory, which is nearly a microsecond sooner than through L2.
+constexpr bool may_use_inbox(Kernels kernels, int tile_rows) {
+  return kernels != Kernels::kSm80 && !is_wide(tile_rows);
+}
+inline constexpr int kInboxBarrierBytes = 16;
+
 inline constexpr int kMinStages = 3;  // A warp holds two while it waits for the next.
 
 // The widths of tiles are close enough that one more row never costs much. 72 is for the largest draft tree, whose root
 // makes it 65 rows.
 inline constexpr int kSm80TileRows[] = {8, 16, 32, 48, 72, 96, 128};
 inline constexpr int kSm90TileRows[] = {8, 16, 32, 64, 72, 88, 112, 128, 136, 160, 176, 192, 208, 224, 256};
-inline constexpr int kFp8TileRows[] = {8, 16, 32, 64, 96, 128, 144, 256};
+inline constexpr int kFp8TileRows[] = {8, 16, 32, 64, 72, 96, 128, 144, 192, 256};
 
 // Calls visit.template operator()<tile_rows>(), for a width among kChoices.
 template <const auto& kChoices, size_t kIndex = 0, class Visit>
@@ -106,7 +123,7 @@ auto with_tile_rows(int tile_rows, Visit visit) {
   return visit.template operator()<kChoices[kIndex]>();
 }
 
-inline constexpr int kSm80MaxStages = 4;
+inline constexpr int kMaxSm80PairedRows = 48;  // As kMaxPairedRows, for these kernels.
 
 // A small block of weights is too little work for a barrier of its own, so a stage takes two where they fit.
 constexpr int sm80_stage_blocks(Packing packing, int tile_rows) {
@@ -114,8 +131,6 @@ constexpr int sm80_stage_blocks(Packing packing, int tile_rows) {
 }
 
 MatmulKernel<MatmulParams> sm80_matmul_kernel(Packing packing, int tile_rows);
-
-inline constexpr int kSm90BarrierBytes = 16;  // For each stage.
 
 // The copy engine is slow to fill in rows that do not exist, so the last tile of x has a map whose box is its own size.
 struct RowMaps {

@@ -37,9 +37,6 @@ constexpr int kLoneSharedBytes = 186 << 10;
 constexpr int kFourBitLoneSharedBytes = 120 << 10;
 constexpr int kPairedSharedBytes = 100 << 10;
 
-// Which kernels a matmul runs. It never depends on the number of rows.
-enum class Kernels : uint8_t { kSm80, kSm90, kSm90Fp8 };
-
 struct Tiling {
   Kernels kernels = Kernels::kSm80;
   int tile_rows = 0;
@@ -76,7 +73,7 @@ double estimate_cycles(const Device& device, const PackedMatrix& weights, int ro
   // one tile's worth of rows, wider tiles are measured to gain more.
   const int pause = rows > std::end(kSm90TileRows)[-1] ? 200 : 100;
   const double arithmetic = !hopper ? 7 * std::max(tile_rows, 32) + 150
-                            : fp8   ? 2 * tile_rows + 250
+                            : fp8   ? 2.5 * tile_rows + 100
                                     : 4 * std::max(tile_rows, 64) + pause;
   const double bytes = weights.block_bytes + tile_rows * kBlockColumns * (fp8 ? 1 : 2);
   // With few rows the stages are filled ahead of time, and what counts is how many SMs share the work.
@@ -88,7 +85,9 @@ double estimate_cycles(const Device& device, const PackedMatrix& weights, int ro
   const double reading = streams ? read_bytes / kMemoryBytesPerCycle / device.sm_count : 0;
 
   const double transfer = 2 * sizeof(float) * kTileRows * std::min(rows, tile_rows) / kL2BytesPerCycle;
-  const int saves = (parts > 1) + (holds_totals(tile_rows) ? 0 : weights.splits / parts - 1);
+  const double saved_share = 1 - 1.0 * held_rows(tiling.kernels, weights.packing, tile_rows) / tile_rows;
+  const int later_splits = weights.splits / parts - 1;
+  const double saves = (parts > 1) + saved_share * later_splits;
   if (tiling.stream_k) {
     const int lengths = count_lengths(weights);
     const double share = 1.0 * ceil_div(items * lengths, device.sm_count) / lengths;
@@ -107,8 +106,10 @@ bool can_run(const Device& device, const PackedMatrix& weights, int rows, Tiling
   if (tiling.stream_k) {
     // Within a split, these sums are in units of a scale that the next block would not know.
     const bool scaled = tiling.kernels == Kernels::kSm90 && scales_sums(weights.packing) && weights.splits == 1;
-    return tiling.kernels != Kernels::kSm80 && is_wide(tile_rows) && !scaled && items > device.sm_count &&
-           items % device.sm_count != 0 && fits_mail(device.sm_count);
+    // After many waves of FP8 arithmetic, evening out the last one is measured to cost more than it saves.
+    const bool many_waves = tiling.kernels == Kernels::kSm90Fp8 && items > 12 * device.sm_count;
+    return tiling.kernels != Kernels::kSm80 && is_wide(tile_rows) && !scaled && !many_waves &&
+           items > device.sm_count && items % device.sm_count != 0 && fits_mail(device.sm_count);
   }
   if (tiling.k_parts == 1) return true;
   const bool whole_parts =
@@ -120,7 +121,7 @@ bool can_run(const Device& device, const PackedMatrix& weights, int rows, Tiling
 // The widths in between are for saving padding. Many rows have little of it, and run faster on the round widths.
 int most_rows_for(Kernels kernels, int tile_rows) {
   if (tile_rows % 64 == 0) return std::numeric_limits<int>::max();
-  return kernels == Kernels::kSm90 && tile_rows >= 160 ? 1152 : 768;
+  return kernels == Kernels::kSm90Fp8 || tile_rows >= 160 ? 1152 : 768;
 }
 
 Tiling choose_tiling(const Device& device, Kernels kernels, const PackedMatrix& weights, int rows) {
@@ -201,7 +202,8 @@ int plan_grid(Queue& queue, Workspace& workspace, MatmulParams& matmul, Tiling t
   const int grid = clusters << matmul.cluster_shift;
   matmul.dealt_items = tiling.stream_k ? (items / clusters - 1) * clusters : items;
   matmul.mail = reinterpret_cast<float*>(queue.counters());
-  if (matmul.weights.splits > matmul.k_parts && !holds_totals(tiling.tile_rows)) {
+  if (matmul.weights.splits > matmul.k_parts &&
+      held_rows(tiling.kernels, matmul.weights.packing, tiling.tile_rows) < tiling.tile_rows) {
     matmul.partials = workspace.take<float>(grid * kTileRows * tiling.tile_rows);
   }
   return grid;
@@ -209,17 +211,20 @@ int plan_grid(Queue& queue, Workspace& workspace, MatmulParams& matmul, Tiling t
 
 void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, Tiling tiling) {
   constexpr int kReservedSharedBytes = 1024;  // The driver takes this for each block.
+  constexpr int kMaxStages = 6;
   const int tile_rows = tiling.tile_rows;
   const Device& device = queue.device();
   const int stage_blocks = sm80_stage_blocks(matmul.weights.packing, tile_rows);
   lay_out_stage(matmul, stage_blocks, stage_blocks * tile_rows);
   const int half_sm = std::min(device.sm_shared_bytes / 2 - kReservedSharedBytes, device.shared_bytes);
+  const int stage_room = matmul.stage_bytes + kStageBarrierBytes;
   const bool paired =
-      !is_wide(tile_rows) && count_items(matmul) > device.sm_count && kMinStages * matmul.stage_bytes <= half_sm;
+      tile_rows <= kMaxSm80PairedRows && count_items(matmul) > device.sm_count && kMinStages * stage_room <= half_sm;
   const int room = paired ? half_sm : device.shared_bytes;
-  matmul.stages = std::min(room / matmul.stage_bytes, kSm80MaxStages);
+  matmul.stages = device.racecheck ? kMinStages : std::min(room / stage_room, kMaxStages);
   STRETTO_CHECK(matmul.stages >= kMinStages);
-  int shared_bytes = matmul.stages * matmul.stage_bytes;
+  matmul.lanes_free = device.racecheck;
+  int shared_bytes = matmul.stages * stage_room;
   if (matmul.k_parts > 1 && shared_bytes + own_share_bytes(tile_rows) <= room) {
     matmul.share_offset = shared_bytes;
     shared_bytes += own_share_bytes(tile_rows);
@@ -230,11 +235,30 @@ void launch_sm80(Queue& queue, const char* name, MatmulParams& matmul, Tiling ti
   queue.launch(name, kernel.function, grid, kernel.threads, shared_bytes, matmul);
 }
 
-// A cluster's blocks wait for each other at every stage, which costs more than it saves with fewer rows, or in FP8.
+// Gives a split-K matmul an inbox behind its ring, if that pays. Returns the shared memory that the two take. Clusters
+// of more than two blocks cannot fill every SM, so they are for small grids.
+int plan_inbox(const Device& device, MatmulParams& matmul, Tiling tiling, int ring_end) {
+  constexpr int kStaticSharedBytes = 1024;  // At most.
+  const int parts = matmul.k_parts;
+  const int rows = parts * round_up(ceil_div(tiling.tile_rows, parts), 8);
+  const int end = ring_end + kInboxBarrierBytes + rows * kTileRows * static_cast<int>(sizeof(float));
+  if (parts == 1 || !may_use_inbox(tiling.kernels, tiling.tile_rows) || device.racecheck ||
+      (parts > 2 && 2 * count_items(matmul) > device.sm_count) || end + kStaticSharedBytes > device.shared_bytes) {
+    return ring_end;
+  }
+  matmul.inbox_offset = ring_end;
+  return end;
+}
+
+int count_cluster_blocks(const MatmulParams& matmul) {
+  return matmul.inbox_offset > 0 ? matmul.k_parts : 1 << matmul.cluster_shift;
+}
+
+// A cluster's blocks wait for each other at every stage, which costs more than it saves with fewer rows.
 bool runs_in_clusters(const Device& device, const MatmulParams& matmul, Tiling tiling) {
   constexpr int kMaxUnclusteredRows = 1024;
-  return tiling.kernels == Kernels::kSm90 && matmul.x.count > kMaxUnclusteredRows && is_wide(tiling.tile_rows) &&
-         tiling.k_parts == 1 && matmul.weights.tiles % 2 == 0 && !device.racecheck;
+  return matmul.x.count > kMaxUnclusteredRows && is_wide(tiling.tile_rows) && tiling.k_parts == 1 &&
+         matmul.weights.tiles % 2 == 0 && !device.racecheck;
 }
 
 void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, Tiling tiling) {
@@ -257,8 +281,8 @@ void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, Tiling ti
   const bool paired = tile_rows <= kMaxPairedRows && four_bits && count_items(matmul) > device.sm_count;
   const int lone_room = four_bits ? kFourBitLoneSharedBytes : kLoneSharedBytes;
   const int ring_room = paired ? kPairedSharedBytes : narrow ? lone_room : device.shared_bytes;
-  matmul.stages = device.racecheck ? kMinStages : ring_room / (matmul.stage_bytes + kSm90BarrierBytes);
-  matmul.share_offset = matmul.stages * (matmul.stage_bytes + kSm90BarrierBytes);
+  matmul.stages = device.racecheck ? kMinStages : ring_room / (matmul.stage_bytes + kStageBarrierBytes);
+  matmul.share_offset = matmul.stages * (matmul.stage_bytes + kStageBarrierBytes);
   matmul.reads_once = narrow && matmul.row_tiles == 1;
   matmul.lanes_free = device.racecheck;
   matmul.cluster_shift = runs_in_clusters(device, matmul, tiling) ? 1 : 0;
@@ -270,8 +294,11 @@ void launch_sm90(Queue& queue, const char* name, MatmulParams& matmul, Tiling ti
   RowMaps maps{};
   if (matmul.x.count >= tile_rows) maps.whole = map_rows(matmul.x, tile_rows);
   if (const int rest = matmul.x.count % tile_rows; rest > 0) maps.last = map_rows(matmul.x, rest);
-  queue.launch_clusters(1 << matmul.cluster_shift, name, kernel.function, grid, kernel.threads,
-                        matmul.share_offset + own_share_bytes(tile_rows), matmul, maps);
+  // A block with an inbox keeps no share of its own, so the two start at one place.
+  const int shared_bytes = std::max(plan_inbox(device, matmul, tiling, matmul.share_offset),
+                                    matmul.share_offset + own_share_bytes(tile_rows));
+  queue.launch_clusters(count_cluster_blocks(matmul), name, kernel.function, grid, kernel.threads, shared_bytes, matmul,
+                        maps);
 }
 
 // Launches the kernel that keeps x in shared memory, if it suits this matmul.
@@ -290,11 +317,12 @@ bool launch_few_rows(Queue& queue, const char* name, MatmulParams matmul) {
   const bool paired = four_bits && count_items(matmul) > device.sm_count;
   const int room = paired ? kFewRowsPairedBytes : four_bits ? kFewRowsFourBitBytes : kFewRowsLoneBytes;
   matmul.stage_bytes = few_rows_stage_blocks(weights.packing) * weights.block_bytes;
-  matmul.stages = device.racecheck ? kMinStages : (room - few.ring_offset) / (matmul.stage_bytes + kSm90BarrierBytes);
+  matmul.stages = device.racecheck ? kMinStages : (room - few.ring_offset) / (matmul.stage_bytes + kStageBarrierBytes);
   matmul.reads_once = true;
   matmul.lanes_free = device.racecheck;
   Workspace workspace(queue);
-  const int grid = plan_grid(queue, workspace, matmul, {.tile_rows = kFewTileRows}, device.sm_count * (paired ? 2 : 1));
+  const Tiling tiling{Kernels::kSm90, kFewTileRows, matmul.k_parts};
+  const int grid = plan_grid(queue, workspace, matmul, tiling, device.sm_count * (paired ? 2 : 1));
   const auto kernel = few_rows_kernel(weights.packing);
   // Across more than one other launch a prefetch would come too early, and hold up those launches' own reads.
   // A matmul with few blocks would be slow to ask for so much.
@@ -303,8 +331,10 @@ bool launch_few_rows(Queue& queue, const char* name, MatmulParams matmul) {
   };
   const std::span earlier(queue.recorded().launches());
   const bool follows_closely = std::ranges::any_of(earlier.last(std::min<size_t>(earlier.size(), 2)), can_prefetch);
-  queue.launch(name, kernel.function, grid, kernel.threads,
-               few.ring_offset + matmul.stages * (matmul.stage_bytes + kSm90BarrierBytes), matmul, few);
+  const int ring_end = few.ring_offset + matmul.stages * (matmul.stage_bytes + kStageBarrierBytes);
+  const int shared_bytes = plan_inbox(device, matmul, tiling, ring_end);
+  queue.launch_clusters(count_cluster_blocks(matmul), name, kernel.function, grid, kernel.threads, shared_bytes, matmul,
+                        few);
 
   if (follows_closely) {
     const int shortest_split = split_start(weights.blocks, weights.splits, 1);
@@ -357,7 +387,9 @@ void multiply_sections(Queue& queue, const Matmul& op, bool is_head) {
 
 // PackedMatrix::splits for a new matrix: enough for a single row to keep the whole device reading.
 int choose_splits(const Device& device, const PackedMatrix& weights) {
-  const int filling = device.sm_count / weights.tiles;
+  // FP8 arithmetic decodes nothing, so half of the SMs read nearly as fast as all, and fewer splits suit many rows.
+  int filling = device.sm_count / weights.tiles;
+  if (choose_kernels(device, weights) == Kernels::kSm90Fp8 && filling > 2) filling = std::max(filling / 2, 2);
   const int worthwhile = std::max(filling / 2, ceil_div(weights.blocks, kShortSplitBlocks));
   const int wanted = std::min({filling, worthwhile, weights.blocks / kMinSplitBlocks});
   // BF16 waits for memory alone, so it gains from the SMs that one split fewer would leave idle.

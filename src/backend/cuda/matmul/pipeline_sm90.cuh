@@ -1,11 +1,12 @@
 // The matmul for sm_90a: two warpgroups multiply, while two more threads fill a ring of stages with bulk copies.
 //
-// An `Arithmetic` says how many blocks of weights a stage holds (kStageBlocks). Its `multiply` adds the products of
-// one split's stages to the sums, and its `finish` gets the sum of all splits before that is stored.
+// An `Arithmetic` says which kernels it makes (kKernels) for which packing (kWeights), and how many blocks of weights a
+// stage holds (kStageBlocks). Its `multiply` adds the products of one split's stages to the sums, and its `finish` gets
+// the sum of all splits before that is stored.
 #pragma once
 
 #include "backend/cuda/matmul/ring.cuh"
-#include "backend/cuda/matmul/tile.cuh"
+#include "backend/cuda/matmul/splits.cuh"
 
 #if __CUDA_ARCH__ == 900
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
@@ -37,12 +38,14 @@ __device__ __forceinline__ bool is_paired(const MatmulParams& matmul) {
 __device__ __forceinline__ Ring start_ring(const MatmulParams& matmul, uint32_t shared, int copiers) {
   const Ring ring(matmul, shared);
   if (threadIdx.x < matmul.stages) {
-    init_barrier(ring.full() + threadIdx.x * kSm90BarrierBytes, copiers);
-    init_barrier(ring.free() + threadIdx.x * kSm90BarrierBytes,
+    init_barrier(ring.full() + threadIdx.x * kStageBarrierBytes, copiers);
+    init_barrier(ring.free() + threadIdx.x * kStageBarrierBytes,
                  matmul.lanes_free ? kTileThreads : kTileWarps << matmul.cluster_shift);
+    if (matmul.inbox_offset > 0 && threadIdx.x == 0) Inbox(matmul).initialize();
     publish_shared();
   }
   __syncthreads();
+  if (matmul.inbox_offset > 0) sync_cluster();
   return ring;
 }
 
@@ -104,9 +107,10 @@ __device__ __forceinline__ void multiply_items(const MatmulParams& matmul, int w
     const auto multiply = [&](int blocks, Sums<kRows>& sums) {
       Arithmetic::template multiply<kRows>(matmul, item, ring, blocks, warpgroup, sums);
     };
-    run_item<kRows, is_wide(kRows)>(matmul, item, multiply, [&]<int kRuns>(const Item& part, float(&sums)[kRuns][4]) {
-      Arithmetic::template finish<8 * kRuns>(matmul, part, sums);
-    });
+    run_item<Arithmetic::kKernels, Arithmetic::kWeights, kRows>(
+        matmul, item, multiply, [&]<int kRuns>(const Item& part, float(&sums)[kRuns][4]) {
+          Arithmetic::template finish<8 * kRuns>(matmul, part, sums);
+        });
   }
 }
 
@@ -117,18 +121,21 @@ __global__ void __launch_bounds__(claimed_threads(kRows), resident_blocks(kRows)
     matmul_kernel(const __grid_constant__ MatmulParams matmul, const __grid_constant__ RowMaps maps) {
 #if __CUDA_ARCH__ == 900
   extern __shared__ __align__(1024) std::byte shared[];
+  // A wide tile's three warpgroups start with 168 registers a thread. FP8 arithmetic needs all that copying can spare.
+  constexpr int kCopyRegisters = Arithmetic::kKernels == Kernels::kSm90Fp8 ? 24 : 40;
+  constexpr int kMultiplyRegisters = (3 * 168 - kCopyRegisters) / 2;
   Ring ring = start_ring(matmul, shared_address(shared), 2);
   if constexpr (is_wide(kRows)) ring.allow_pair(is_paired<kRows>(matmul));
   if (is_paired<kRows>(matmul)) sync_cluster();
   // The shuffle tells the compiler that branches on this do not diverge.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
   if (warp >= kTileWarps) {
-    if constexpr (is_wide(kRows)) shrink_registers<40>();
+    if constexpr (is_wide(kRows)) shrink_registers<kCopyRegisters>();
     if (!elect_lane()) return;
     if (warp == kTileWarps) copy_weights<kRows, Arithmetic::kStageBlocks>(matmul, ring);
     if (warp == kTileWarps + 1) copy_rows<kRows, Arithmetic::kStageBlocks>(matmul, maps, ring);
   } else {
-    if constexpr (is_wide(kRows)) grow_registers<232>();
+    if constexpr (is_wide(kRows)) grow_registers<kMultiplyRegisters>();
     multiply_items<Arithmetic, kRows>(matmul, warp / 4, ring);
     if (is_paired<kRows>(matmul)) sync_cluster();  // The other block may yet arrive at this one's barriers.
   }

@@ -18,12 +18,11 @@ class Ring {
  public:
   // `publishes` says that rows come by `copy_async` and are read by wgmma, which needs a fence between the two.
   __device__ Ring(const MatmulParams& matmul, uint32_t shared, bool publishes = false)
-      : stage_bytes_(matmul.stage_bytes),
+      : stages_(matmul.stages),
+        stage_bytes_(matmul.stage_bytes),
         x_offset_(matmul.x_offset),
         first_(shared),
-        end_(shared + matmul.stages * stage_bytes_),
-        stage_(first_),
-        barriers_(end_),
+        barriers_(shared + stages_ * stage_bytes_),
         frees_(matmul.lanes_free || threadIdx.x % kWarpSize == 0),
         publishes_(publishes) {}
 
@@ -37,10 +36,10 @@ class Ring {
   }
 #endif
 
-  __device__ uint32_t weights() const { return stage_; }
-  __device__ uint32_t x() const { return stage_ + x_offset_; }
-  __device__ uint32_t full() const { return barriers_; }
-  __device__ uint32_t free() const { return barriers_ + kSm90BarrierBytes / 2; }
+  __device__ uint32_t weights() const { return first_ + index_ * stage_bytes_; }
+  __device__ uint32_t x() const { return weights() + x_offset_; }
+  __device__ uint32_t full() const { return barriers_ + index_ * kStageBarrierBytes; }
+  __device__ uint32_t free() const { return full() + kStageBarrierBytes / 2; }
   __device__ void await_free() const { await_phase(free(), parity_ ^ 1); }
 
   __device__ void await_full() const {
@@ -62,22 +61,20 @@ class Ring {
     if (frees_) arrive(barrier);
   }
 
+  // The addresses are worked out from the index, so that a tight loop need not carry them in registers.
   __device__ void advance() {
-    stage_ += stage_bytes_;
-    barriers_ += kSm90BarrierBytes;
-    if (stage_ != end_) return;
-    stage_ = first_;
-    barriers_ = end_;
-    parity_ ^= 1;
+    const bool wraps = index_ + 1 == stages_;
+    index_ = wraps ? 0 : index_ + 1;
+    parity_ ^= wraps;
   }
 
  private:
+  int stages_;
   int stage_bytes_;
   int x_offset_;
   uint32_t first_;
-  uint32_t end_;  // Of the stages; the barriers follow.
-  uint32_t stage_;
-  uint32_t barriers_;
+  uint32_t barriers_;  // They follow the last stage.
+  int index_ = 0;
   uint32_t parity_ = 0;
   bool frees_;
   bool publishes_;

@@ -1,4 +1,4 @@
-// What the matmul kernels share: finding an item, adding its splits and storing its outputs.
+// What the matmul kernels share: finding an item and storing its outputs.
 #pragma once
 
 #include <type_traits>
@@ -7,7 +7,6 @@
 #include "backend/cuda/matmul/weight_formats.cuh"
 #include "backend/cuda/ops/activation.cuh"
 #include "backend/cuda/runtime/barriers.cuh"
-#include "backend/cuda/runtime/mail.cuh"
 
 namespace stretto::cuda {
 
@@ -96,94 +95,6 @@ __device__ __forceinline__ Item find_item(const MatmulParams& matmul, int turn) 
 
 __device__ __forceinline__ const std::byte* block_data(const PackedMatrix& weights, int tile, int block) {
   return weights.data + (static_cast<int64_t>(tile) * weights.blocks + block) * weights.block_bytes;
-}
-
-// This thread's first four sums in one of an array of tiles.
-template <int kRows>
-__device__ __forceinline__ float4* tile_in(float* tiles, int index) {
-  return reinterpret_cast<float4*>(tiles) + index * (kRows / 8) * kTileThreads + threadIdx.x;
-}
-
-// The sum of a block's earlier splits, which only the thread that saved it reads.
-template <int kRows>
-__device__ __forceinline__ void save_sums(const Sums<kRows>& sums, int rows, float4* to) {
-#pragma unroll
-  for (int j = 0; j < kRows / 8; ++j) {
-    if (8 * j < rows) __stcg(to + j * kTileThreads, {sums[j][0], sums[j][1], sums[j][2], sums[j][3]});
-  }
-}
-
-__device__ __forceinline__ void add(float (&sums)[4], float4 values) {
-  sums[0] += values.x;
-  sums[1] += values.y;
-  sums[2] += values.z;
-  sums[3] += values.w;
-}
-
-// Loads go in batches of one size, so that a batch waits for L2 once.
-constexpr int batch_size(int loads, int most) { return loads % most == 0 ? most : batch_size(loads, most - 1); }
-
-template <int kRows>
-__device__ __forceinline__ void add_saved_sums(Sums<kRows>& sums, int rows, const float4* from) {
-  constexpr int kBatch = batch_size(kRows / 8, is_wide(kRows) ? 16 : 4);
-#pragma unroll
-  for (int first = 0; first < kRows / 8; first += kBatch) {
-    float4 saved[kBatch] = {};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (8 * (first + i) < rows) saved[i] = __ldcg(from + (first + i) * kTileThreads);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) add(sums[first + i], saved[i]);
-  }
-}
-
-// The runs of 8 rows that this block finishes itself. With `keeps_own_share` its sums for them wait in shared memory.
-struct OwnShare {
-  uint4* sums = nullptr;
-  int first_run = 0;
-  unsigned runs = 0;
-  int split = -1;
-};
-
-template <int kRows>
-__device__ __forceinline__ void send_sums(const Sums<kRows>& sums, int rows, float4* to, const OwnShare& own = {}) {
-#pragma unroll
-  for (int j = 0; j < kRows / 8; ++j) {
-    const uint4 bits = to_mail(float4{sums[j][0], sums[j][1], sums[j][2], sums[j][3]});
-    if (const unsigned run = j - own.first_run; run < own.runs) {
-      own.sums[run * kTileThreads] = bits;
-    } else if (8 * j < rows) {
-      store_relaxed(to + j * kTileThreads, bits);
-    }
-  }
-}
-
-// Waits for the first rows of the tiles of `count` blocks, adds them in order, and leaves zeros.
-template <int kRows, int kTileRuns>
-__device__ __forceinline__ void add_sent_sums(Sums<kRows>& sums, int rows, float4* from, int count, OwnShare own) {
-  constexpr int kRuns = kRows / 8;
-  constexpr int kTiles = kRows >= 96 ? 1 : kRows > 24 ? 2 : 4;  // As many as there are registers for.
-  constexpr int kBatch = kTiles * kRuns;
-#pragma unroll 1
-  for (; count > 0; count -= kTiles, own.split -= kTiles, from += kTiles * kTileRuns * kTileThreads) {
-    const auto is_own = [&](int i) { return own.runs > 0 && i / kRuns == own.split; };
-    const auto present = [&](int i) { return i / kRuns < count && !is_own(i) && 8 * (i % kRuns) < rows; };
-    const auto place = [&](int i) { return from + (i / kRuns * kTileRuns + i % kRuns) * kTileThreads; };
-    uint4 sent[kBatch];
-    for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) sent[i] = present(i) ? load_relaxed(place(i)) : to_mail(float4{});
-      least = ~0U;
-      for (const uint4& bits : sent) least = min(least, least_word(bits));
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (present(i)) store_relaxed(place(i), {});
-      if (is_own(i) && 8 * (i % kRuns) < rows) sent[i] = own.sums[i % kRuns * kTileThreads];
-      add(sums[i % kRuns], from_mail(sent[i]));
-    }
-  }
 }
 
 template <int kRows, class Visit>
@@ -291,114 +202,6 @@ __device__ __forceinline__ void store_outputs(const MatmulParams& matmul, const 
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) sums[i / 2][i % 2] = sums[i / 2][2 + i % 2];
   }
-}
-
-struct KeepSums {
-  template <class AnySums>
-  __device__ void operator()(const Item& /*item*/, AnySums& /*sums*/) const {}
-};
-
-// With split-K, each split of a tile has its own place in the mail.
-template <int kRows>
-__device__ __forceinline__ float4* split_mail(const MatmulParams& matmul, int split) {
-  return tile_in<kRows>(matmul.mail, blockIdx.x / matmul.k_parts * matmul.weights.splits + split);
-}
-
-// The parts of a split-K tile are neighbouring blocks of threads, which start together. Each sends its sums to all,
-// and finishes a share of the rows. The first part's splits are already added up.
-template <int kRows, class Finish = KeepSums>
-__device__ __forceinline__ void finish_split_k(const MatmulParams& matmul, Item item, float2 row_scales,
-                                               const Sums<kRows>& sums, Finish finish = {}) {
-  const int first_of_thread = first_row_of_thread();
-  const int added_splits = is_wide(kRows) ? item.end_split - item.first_split - 1 : 0;
-  const int share_runs = ceil_div(ceil_div(item.rows, 8), matmul.k_parts);
-  const int first_run = (item.first_split >> added_splits) * share_runs;
-  OwnShare own;
-  if (keeps_own_share(kRows) && matmul.share_offset > 0) {
-    extern __shared__ __align__(1024) std::byte shared[];
-    own = {reinterpret_cast<uint4*>(shared + matmul.share_offset) + threadIdx.x, first_run,
-           static_cast<unsigned>(share_runs), item.first_split};
-  }
-  send_sums<kRows>(sums, item.rows - first_of_thread, split_mail<kRows>(matmul, item.end_split - 1), own);
-
-  item.first_row += 8 * first_run;
-  item.rows = min(item.rows - 8 * first_run, 8 * share_runs);
-  if (item.rows <= 0) return;
-  constexpr int kShareRows = max_share_rows(kRows);
-  Sums<kShareRows> share = {};
-  float4* const sent = split_mail<kRows>(matmul, added_splits) + first_run * kTileThreads;
-  add_sent_sums<kShareRows, kRows / 8>(share, item.rows - first_of_thread, sent, matmul.weights.splits - added_splits,
-                                       own);
-  finish(item, share);
-  store_outputs<kShareRows>(matmul, item, row_scales, share);
-}
-
-// Waits for the sums that the block before has sent with stream-K, and leaves zeros.
-template <int kRows>
-__device__ __forceinline__ void receive_sums(Sums<kRows>& sums, int rows, float4* from) {
-  for (uint32_t least = 0; __any_sync(kAllLanes, least == 0);) {
-    least = ~0U;
-#pragma unroll
-    for (int j = 0; j < kRows / 8; ++j) {
-      const uint4 bits = 8 * j < rows ? load_relaxed(from + j * kTileThreads) : to_mail(float4{});
-      least = min(least, least_word(bits));
-      const float4 values = from_mail(bits);
-      sums[j][0] = values.x, sums[j][1] = values.y, sums[j][2] = values.z, sums[j][3] = values.w;
-    }
-  }
-#pragma unroll
-  for (int j = 0; j < kRows / 8; ++j) {
-    if (8 * j < rows) store_relaxed(from + j * kTileThreads, {});
-  }
-}
-
-// Calls multiply(blocks, sums) for each of the item's splits, adds the splits, calls finish(item, sums) for the rows
-// that this block stores, and stores them.
-template <int kRows, bool kStreamK = false, class Multiply, class Finish = KeepSums>
-__device__ __forceinline__ void run_item(const MatmulParams& matmul, const Item& item, Multiply multiply,
-                                         Finish finish = {}) {
-  const PackedMatrix& weights = matmul.weights;
-  const float2 row_scales = load_row_scales(weights, item.tile);
-  const bool split_k = kRows <= kMaxSplitKRows && matmul.k_parts > 1;
-  // Splits are added in order, so a later part cannot add its own two.
-  const bool adds = !is_wide(kRows) || !split_k || item.first_split == 0;
-  const int own_rows = item.rows - first_row_of_thread();
-  Sums<kRows> sums = {};
-  Sums<kRows> totals = {};
-  if (kStreamK && !split_k && item.first_block > 0) {
-    receive_sums<kRows>(sums, own_rows, tile_in<kRows>(matmul.mail, blockIdx.x - (1 << matmul.cluster_shift)));
-  }
-  for (int split = item.first_split;; ++split) {
-    int blocks = matmul.split_starts[split + 1] - matmul.split_starts[split];
-    if constexpr (kStreamK) {
-      blocks = min(matmul.split_starts[split + 1], item.end_block) - max(matmul.split_starts[split], item.first_block);
-    }
-    if (!kStreamK || blocks > 0) multiply(blocks, sums);
-    if constexpr (holds_totals(kRows)) {
-      for_each_sum<kRows>([&](int j, int i) { sums[j][i] += totals[j][i]; });
-    } else if (adds && split > item.first_split) {
-      add_saved_sums<kRows>(sums, item.rows, tile_in<kRows>(matmul.partials, blockIdx.x));
-    }
-    if (split + 1 == item.end_split) break;
-    if (!adds) {
-      send_sums<kRows>(sums, own_rows, split_mail<kRows>(matmul, split));
-    } else if constexpr (!holds_totals(kRows)) {
-      save_sums<kRows>(sums, item.rows, tile_in<kRows>(matmul.partials, blockIdx.x));
-    }
-    for_each_sum<kRows>([&](int j, int i) {
-      if (holds_totals(kRows)) totals[j][i] = adds ? sums[j][i] : 0;
-      sums[j][i] = 0;
-    });
-  }
-  if (split_k) {
-    finish_split_k<kRows>(matmul, item, row_scales, sums, finish);
-  } else if (kStreamK && item.end_block < weights.blocks) {
-    send_sums<kRows>(sums, own_rows, tile_in<kRows>(matmul.mail, blockIdx.x));
-  } else {
-    finish(item, sums);
-    store_outputs<kRows>(matmul, item, row_scales, sums);
-  }
-  __syncwarp();
 }
 
 }  // namespace stretto::cuda

@@ -24,9 +24,7 @@ class Activator {
   }
 
   __device__ float operator()(float x) const {
-    float inverse = 1 + exp2_fast(fmaf(x, fmaf(cubic_ * x, x, linear_), constant_));
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(inverse));
-    return fmaf(a_, x, b_) * inverse;
+    return fmaf(a_, x, b_) * inverse_fast(1 + exp2_fast(fmaf(x, fmaf(cubic_ * x, x, linear_), constant_)));
   }
 
  private:

@@ -32,6 +32,12 @@ __device__ __forceinline__ void begin_kernel() {
   await_inputs();
 }
 
+// threadIdx.x, for a tight loop. A compiler that is short of registers would rather read that again in every round,
+// which is slow; it cannot see through the shuffle. The whole warp must call this.
+__device__ __forceinline__ unsigned held_thread_index() {
+  return __shfl_sync(kAllLanes, threadIdx.x, threadIdx.x % kWarpSize);
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -181,6 +187,12 @@ __device__ __forceinline__ float exp2_fast(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+}
+
+// Within one unit in the last place, and 0 beyond 2^126.
+__device__ __forceinline__ float inverse_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Every lane gets the same bits.

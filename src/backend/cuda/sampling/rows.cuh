@@ -86,7 +86,7 @@ class RowReader {
   __device__ LaneValues logits(int group, float4 fetched) const {
     LaneValues z{first_token(group), {fetched.x, fetched.y, fetched.z, fetched.w}};
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) z.values[i] = z.first + i < tokens_ ? capped(z.values[i]) : kImpossible;
+    for (int i = 0; i < kLaneTokens; ++i) z.values[i] = capped(z.first + i < tokens_ ? z.values[i] : kImpossible);
     return z;
   }
 
@@ -120,9 +120,9 @@ class RowReader {
 
   // NaN counts as impossible, and what a shortlist made impossible stays so.
   __device__ float capped(float logit) const {
-    if (!(logit > kImpossible)) return kImpossible;
-    if (soft_cap_ <= 0) return logit;
-    return soft_cap_ - __fdividef(2 * soft_cap_, exp2_fast(logit * cap_exponent_) + 1);
+    const float value =
+        soft_cap_ > 0 ? soft_cap_ - 2 * soft_cap_ * inverse_fast(exp2_fast(logit * cap_exponent_) + 1) : logit;
+    return logit > kImpossible ? value : kImpossible;
   }
 
   __device__ static void adjust(LaneValues& z, const Adjustment& adjustment) {
