@@ -23,6 +23,12 @@ QWEN = {"shape": "qwen3-8b", "sections": "speculation", "repeats": 20}
 PASSES = {"sections": "passes", "repeats": 20}
 STEP_ROWS = [*range(32, 512, 8), *range(512, 1153, 16)]  # The rows after which another tile may start.
 
+
+def row_steps(most: int) -> dict[str, object]:
+    rows = ",".join(f"{n},{n + 1}" for n in STEP_ROWS if n <= most)
+    return PASSES | {"shape": "nemotron-8b", "quantize": "fp8", "rows": rows, "repeats": 5}
+
+
 # The flags of `stretto bench` for each section. Those whose names end in "sm80" run the sm_80 kernels.
 RUNS: dict[str, dict[str, object]] = {
     "nemotron": NEMOTRON,
@@ -51,8 +57,9 @@ RUNS: dict[str, dict[str, object]] = {
 }
 # These sections appear in the summary alone.
 SUMMARY_RUNS: dict[str, dict[str, object]] = {
-    "one-more-row": PASSES
-    | {"shape": "nemotron-8b", "quantize": "fp8", "rows": ",".join(f"{n},{n + 1}" for n in STEP_ROWS), "repeats": 5},
+    "one-more-row": row_steps(1152),
+    "one-more-row-fp8-activations": row_steps(1152) | {"activations": "fp8"},
+    "one-more-row-sm80": row_steps(256) | {"quantize": "int4"},
     "gemma4-int4": PASSES | {"shape": "gemma4-26b", "quantize": "int4", "rows": 1},
     "qwen-small": PASSES | {"shape": "qwen3-0.6b", "rows": 1},
     "llada2": PASSES | {"shape": "llada2-mini", "rows": 32},
@@ -84,7 +91,8 @@ def served_rate(clients: int, last_flags: str) -> Callable[[Any], float]:
 
 
 def dearest_row(run: Any) -> float:
-    return max(find(run, "passes", rows=rows + 1) / find(run, "passes", rows=rows) for rows in STEP_ROWS)
+    ms = {row["rows"]: float(row["ms"]) for row in run["passes"]}
+    return max(ms[rows + 1] / ms[rows] for rows in STEP_ROWS if rows in ms)
 
 
 # Each figure of the summary: what it is, its goal, its sections, and how to find it in their results.
@@ -101,6 +109,7 @@ SUMMARY: list[tuple[str, str, str, Callable[..., float]]] = [
     ("Prefill of 2,048, FP8 activations", "36", "nemotron-fp8-activations", cell("prefill")),
     ("Prefill of 20,480, BF16", "740", "nemotron-long", cell("prefill")),
     ("One more row from 32 up, FP8, at worst, times", "1.12", "one-more-row", dearest_row),
+    ("The same with FP8 activations", "", "one-more-row-fp8-activations", dearest_row),
     ("Block FP8 over FP8, 1 row", "1.05", "nemotron-block-fp8 nemotron-fp8", pass_ratio(1)),
     ("Block FP8 over FP8, 32 rows", "1.05", "nemotron-block-fp8 nemotron-fp8", pass_ratio(32)),
     ("AWQ over int4, 1 row", "1.05", "nemotron-awq nemotron-int4", pass_ratio(1)),
@@ -113,6 +122,7 @@ SUMMARY: list[tuple[str, str, str, Callable[..., float]]] = [
     ("With FP8 weights, activations and KV", "7,500", "served-qwen", served_rate(256, "--kv-cache fp8")),
     ("sm_80 kernels: Nemotron 8B, int4, 1 row, ms", "3.0", "nemotron-int4-sm80", cell("passes", rows=1)),
     ("33 rows", "5.0", "nemotron-int4-sm80", cell("passes", rows=33)),
+    ("One more row from 32 to 256, at worst, times", "", "one-more-row-sm80", dearest_row),
     ("Prefill of 2,048", "90", "nemotron-int4-sm80", cell("prefill")),
     ("DiffusionGemma step, int4", "14", "gemma-int4-sm80", cell("steps")),
 ]
